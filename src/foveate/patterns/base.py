@@ -1,0 +1,224 @@
+"""What every pattern can answer, and the algebra of `|` and `&`."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, ClassVar, NoReturn, TypeVar, dataclass_transform
+
+import torch
+from torch import Tensor
+
+from foveate.patterns.ranges import FAR, Ranges
+from foveate.patterns.tokens import Shape, Tokens
+
+PatternType = TypeVar("PatternType", bound="Pattern")
+KINDS: dict[str, type["Pattern"]] = {}
+
+
+@dataclass_transform(frozen_default=True)
+def immutable(kind: type[PatternType]) -> type[PatternType]:
+    """Declare a pattern: a frozen dataclass that can be rebuilt from its name and fields."""
+    KINDS[kind.__name__] = kind
+    return dataclass(frozen=True, eq=False, repr=False)(kind)
+
+
+class Pattern:
+    """A rule for which keys each query sees. It knows no length, and combines with `|` and `&`."""
+
+    __match_args__: ClassVar[tuple[str, ...]] = ()
+    # `reach` is exact and its bounds never fall, so no pair needs to be looked at.
+    arithmetic: ClassVar[bool] = True
+    # The rule reads positions, which a padded query does not have.
+    positional: ClassVar[bool] = True
+
+    def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
+        """The rule, for `(tiles, rows, 1)` queries and `(tiles, 1, columns)` keys. The answer may leave axes at 1."""
+        return self.reach(queries).contains(keys.position)
+
+    def reach(self, queries: Tokens) -> Ranges:
+        """The positions that each query may see: all of them, unless the pattern knows better."""
+        return Ranges.between(-FAR, FAR, queries.position)
+
+    def by_stride(self) -> dict[int, "Pattern"]:
+        """The pattern as a union of `Strided(stride) & part`, with no stride left in any part."""
+        return {1: self}
+
+    def planes(self, shape: Shape) -> tuple[int, int]:
+        """How many sequences and heads have a rule of their own: 1 or all. Raises if the pattern does not fit."""
+        return 1, 1
+
+    def plane(self, sequence: int, head: int, device: torch.device) -> "Pattern":
+        """The rule of one sequence and head, with its tensors on `device`."""
+        return self
+
+    def leaves(self) -> list["Pattern"]:
+        return [self]
+
+    def replace(self, change: Callable[["Pattern"], "Pattern"]) -> "Pattern":
+        """The same expression, with every leaf changed."""
+        return change(self)
+
+    def mask(
+        self, q_len: int, kv_len: int, *, batch: int = 1, heads: int = 1, device: torch.device | str = "cpu"
+    ) -> Tensor:
+        """The dense boolean mask, for looking and testing.
+
+        It is `(q_len, kv_len)`, after an axis for heads or axes for sequences and heads where those differ. Only a
+        `Rule` needs `batch` and `heads`, since it has no shape to tell them from.
+        """
+        device = torch.device(device)
+        for leaf in self.leaves():
+            batch, heads = map(max, (batch, heads), leaf.own_planes())
+        batch, heads = self.planes(Shape(batch, heads, q_len, kv_len))
+        queries = Tokens.last(q_len, kv_len, device).map(lambda x: x[:, :, None])
+        keys = Tokens.last(kv_len, kv_len, device).map(lambda x: x[:, None, :])
+        mask = torch.empty(batch, heads, q_len, kv_len, dtype=torch.bool, device=device)
+        for number in range(batch * heads if mask.numel() else 0):
+            sequence, head = divmod(number, heads)
+            mask[sequence, head] = self.plane(sequence, head, device).sees(queries, keys)[0]
+        return mask if batch > 1 else mask[0].squeeze(0) if heads == 1 else mask[0]
+
+    def own_planes(self) -> tuple[int, int]:
+        """The sizes of the sequence and head axes of a leaf's tensor."""
+        return 1, 1
+
+    def __or__(self, other: "Pattern") -> "Pattern":
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        if isinstance(self, Full) or isinstance(other, Nothing):
+            return self
+        return other if isinstance(other, Full) or isinstance(self, Nothing) else Union(_parts(Union, self, other))
+
+    def __and__(self, other: "Pattern") -> "Pattern":
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        if isinstance(self, Nothing) or isinstance(other, Full):
+            return self
+        if isinstance(other, Nothing) or isinstance(self, Full):
+            return other
+        return Intersection(_parts(Intersection, self, other))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a pattern has no truth value: combine patterns with `|` and `&`, not `or` and `and`")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pattern) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(_show, self._fields()))})"
+
+    def _fields(self) -> list[Any]:
+        return [getattr(self, name) for name in self.__match_args__]
+
+    def _identity(self) -> tuple[Any, ...]:
+        return type(self), *(id(value) if isinstance(value, Tensor) else value for value in self._fields())
+
+    def _count(self, name: str, least: int) -> None:
+        """Check an integer field, and store it as a plain `int`."""
+        object.__setattr__(self, name, whole_number(getattr(self, name), f"{type(self).__name__}'s {name}", least))
+
+
+@immutable
+class Full(Pattern):
+    """Every query sees every key."""
+
+    positional = False
+
+
+@immutable
+class Nothing(Pattern):
+    """No query sees a key."""
+
+    positional = False
+
+    def reach(self, queries: Tokens) -> Ranges:
+        return Ranges.between(FAR, FAR, queries.position)
+
+
+@immutable
+class Combination(Pattern):
+    parts: tuple[Pattern, ...]
+    join: ClassVar[Callable[[Any, Any], Any]]
+
+    def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
+        return reduce(type(self).join, (part.sees(queries, keys) for part in self.parts))
+
+    def reach(self, queries: Tokens) -> Ranges:
+        return reduce(type(self).join, (part.reach(queries) for part in self.parts))
+
+    def planes(self, shape: Shape) -> tuple[int, int]:
+        batches, heads = zip(*(part.planes(shape) for part in self.parts))
+        return max(batches), max(heads)
+
+    def plane(self, sequence: int, head: int, device: torch.device) -> Pattern:
+        return self.replace(lambda leaf: leaf.plane(sequence, head, device))
+
+    def leaves(self) -> list[Pattern]:
+        return [leaf for part in self.parts for leaf in part.leaves()]
+
+    def replace(self, change: Callable[[Pattern], Pattern]) -> Pattern:
+        return reduce(type(self).join, (part.replace(change) for part in self.parts))
+
+
+@immutable
+class Union(Combination):
+    join = operator.or_
+
+    def by_stride(self) -> dict[int, Pattern]:
+        return _unite([term for part in self.parts for term in part.by_stride().items()])
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self.parts))
+
+
+@immutable
+class Intersection(Combination):
+    join = operator.and_
+
+    def by_stride(self) -> dict[int, Pattern]:
+        terms = self.parts[0].by_stride()
+        for part in self.parts[1:]:
+            # No two positions are `FAR` apart, so every larger stride means the same.
+            terms = _unite(
+                [
+                    (min(math.lcm(stride, other_stride), FAR), term & other)
+                    for other_stride, other in part.by_stride().items()
+                    for stride, term in terms.items()
+                ]
+            )
+        return terms
+
+    def __repr__(self) -> str:
+        return " & ".join(f"({part!r})" if isinstance(part, Union) else repr(part) for part in self.parts)
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    """Check an argument. Nothing is longer than `FAR`, so a larger size means the same as that."""
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = value if isinstance(value, int) else operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return min(number, FAR)
+
+
+def _parts(kind: type[Combination], *patterns: Pattern) -> tuple[Pattern, ...]:
+    return tuple([part for pattern in patterns for part in (pattern.parts if isinstance(pattern, kind) else [pattern])])
+
+
+def _unite(terms: list[tuple[int, Pattern]]) -> dict[int, Pattern]:
+    united: dict[int, Pattern] = {}
+    for stride, term in terms:
+        united[stride] = united.get(stride, Nothing()) | term
+    return united
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"<tensor {tuple(value.shape)}>"
+    return repr(list(value) if isinstance(value, tuple) else value)
