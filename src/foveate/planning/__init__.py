@@ -1,0 +1,8 @@
+"""From a pattern and a call's padding and documents to a plan: tensors that tell a kernel which keys to visit."""
+
+from foveate.patterns.tokens import Shape
+from foveate.planning.cache import plan_for
+from foveate.planning.packing import Packing
+from foveate.planning.plan import TILE, ListedPass, Pass, Plan, RangePass
+
+__all__ = ["TILE", "ListedPass", "Packing", "Pass", "Plan", "RangePass", "Shape", "plan_for"]
