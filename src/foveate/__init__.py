@@ -1,0 +1,56 @@
+"""Efficient attention for PyTorch."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from foveate.functional import attention, documents_from_cu_seqlens, merge
+from foveate.parsing import parse
+from foveate.patterns import (
+    Blocks,
+    Causal,
+    Chunks,
+    Full,
+    Global,
+    Mask,
+    Pattern,
+    Rule,
+    Sinks,
+    Strided,
+    Window,
+    bigbird,
+    longformer,
+    sparse_transformer,
+)
+
+__version__ = "0.1.0"
+__all__ = [
+    "Blocks",
+    "Causal",
+    "Chunks",
+    "Full",
+    "Global",
+    "Mask",
+    "Pattern",
+    "Rule",
+    "Sinks",
+    "Strided",
+    "Window",
+    "attention",
+    "bigbird",
+    "documents_from_cu_seqlens",
+    "longformer",
+    "merge",
+    "parse",
+    "sparse_transformer",
+]
+
+if TYPE_CHECKING:
+    from foveate import hf as hf
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`fv.hf` loads transformers, so it waits for its first use."""
+        if name == "hf":
+            return importlib.import_module("foveate.hf")
+        raise AttributeError(f"module 'foveate' has no attribute {name!r}")

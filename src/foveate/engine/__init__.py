@@ -1,0 +1,68 @@
+"""The softmax engine: plan a call, run it on a back end, and give it gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate.engine import passes, vendor
+from foveate.kernels import Scoring
+from foveate.patterns import Pattern
+from foveate.planning import Packing, Plan
+
+__all__ = ["attend"]
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    packing: Packing,
+    scoring: Scoring,
+    *,
+    needs_lse: bool,
+    plans: dict[Any, Plan] | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Attention on checked arguments. A caller whose `packing` cannot change may keep its `plans` between calls."""
+    if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1:
+        q, k, v = map(passes.with_dense_features, (q, k, v))
+    if not needs_lse and vendor.serves(q, k, v, pattern, packing, scoring):
+        return vendor.attend(q, k, v, pattern, scoring.scale), None
+    if torch.compiler.is_compiling() or type(q) is not Tensor or q.is_meta:
+        # Imported late, since it imports Dynamo.
+        from foveate.engine import operators
+
+        return operators.attend(q, k, v, pattern, packing, scoring)
+
+    sinks = scoring.sink_logits
+    trains = torch.is_grad_enabled() and (
+        q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
+    )
+    if plans is None:
+        plan = passes.plan(q, k, pattern, packing, trains)
+    else:
+        key = pattern, q.shape, k.shape, q.device, trains
+        plan = plans[key] = plans.get(key) or passes.plan(q, k, pattern, packing, trains)
+    return _Attend.apply(q, k, v, sinks, plan, scoring) if trains else passes.forward(q, k, v, plan, scoring)
+
+
+class _Attend(torch.autograd.Function):
+    """In eager mode the plan itself goes to the backward pass, which an operator's arguments would not allow."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: Plan | None, scoring: Scoring
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = passes.forward(q, k, v, plan, scoring)
+        ctx.save_for_backward(q, k, v, out, lse, sinks, scoring.seed)
+        ctx.plan, ctx.scoring = plan, scoring[:3]
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, sinks, seed = ctx.saved_tensors
+        scoring = Scoring._make((*ctx.scoring, sinks, seed))
+        return *passes.backward(q, k, v, out, lse, d_out, d_lse, ctx.plan, scoring), None, None

@@ -1,0 +1,62 @@
+"""The forward and backward pass, as far as they are the same on every back end."""
+
+import torch
+from torch import Tensor
+
+from foveate import kernels
+from foveate.kernels import Scoring
+from foveate.kernels.tensors import empty_like, wide
+from foveate.patterns import Pattern
+from foveate.planning import Packing, Plan, Shape, plan_for
+
+
+def plan(q: Tensor, k: Tensor, pattern: Pattern, packing: Packing, trains: bool) -> Plan | None:
+    """None for a call with no pairs."""
+    batch, heads, q_len, _ = q.shape
+    shape, device = Shape(batch, heads, q_len, k.shape[2]), q.device
+    if 0 in shape:
+        return None
+    return plan_for(pattern, packing, shape, device, trains and kernels.backend_for(device).NEEDS_TRANSPOSED)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    if plan is None:
+        lse = q.new_full(q.shape[:3], -torch.inf, dtype=wide(q.dtype))
+        if scoring.sink_logits is not None:
+            lse[:] = scoring.sink_logits[:, None]
+        return empty_like(q, v.shape[3], q.dtype).zero_(), lse
+    # Sums stay wide under autocast. This guard costs a tenth of what `torch.autocast` does.
+    with torch._C._DisableAutocast():
+        return kernels.backend_for(q.device).forward(q, k, v, plan, scoring)
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor | None,
+    d_lse: Tensor | None,
+    plan: Plan | None,
+    scoring: Scoring,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The gradients of `q`, `k`, `v` and the sink logits."""
+    d_out = torch.zeros_like(out) if d_out is None else with_dense_features(d_out)
+    delta: Tensor | None
+    if plan is None:
+        d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))
+        delta = torch.zeros_like(lse) if d_lse is None else -d_lse
+    else:
+        with torch._C._DisableAutocast():
+            d_q, d_k, d_v, delta = kernels.backend_for(q.device).backward(q, k, v, out, lse, d_out, d_lse, plan, scoring)
+    if scoring.sink_logits is None or delta is None:
+        return d_q, d_k, d_v, None
+    # A sink is a key whose value is zero.
+    weights = (scoring.sink_logits[:, None] - lse.clamp(min=torch.finfo(lse.dtype).min)).exp_()
+    return d_q, d_k, d_v, -(weights * delta).sum((0, 2))
+
+
+def with_dense_features(x: Tensor) -> Tensor:
+    """Every kernel takes any strides but the last."""
+    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)

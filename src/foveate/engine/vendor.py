@@ -1,0 +1,47 @@
+"""Full and plain causal attention, where PyTorch's own kernels are the fastest."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from foveate.kernels import Scoring
+from foveate.patterns import Causal, Full, Pattern
+from foveate.planning import Packing
+
+
+def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, scoring: Scoring) -> bool:
+    """Whether SDPA computes this very call with a fused kernel. Its fall-back would take quadratic memory."""
+    (_, _, q_len, size), kv_len = q.shape, k.shape[2]
+    # SDPA aligns a causal mask with the first key, not the last.
+    if not (type(pattern) is Full or (type(pattern) is Causal and q_len in (1, kv_len))):
+        return False
+    if any([part is not None for part in (*packing, scoring.softcap, scoring.sink_logits, scoring.seed)]):  # noqa: C419
+        return False
+    if size != v.shape[3] or q.numel() == 0 or kv_len == 0 or scoring.scale <= 0 or not _flash_is_enabled():
+        return False
+    if not q.is_cuda:
+        return q.is_cpu
+    # Its backward pass adds with atomics, and below sm90 lacks the largest heads.
+    return (
+        q.dtype != torch.float32
+        and size % 8 == 0
+        and size <= 192
+        and max(q.shape[:2]) < 2**16
+        and torch.cuda.get_device_capability(q.device)[0] >= 8
+        and not torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float) -> Tensor:
+    batch, heads, q_len, size = q.shape
+    if q_len == 1 and q.is_cpu:
+        # A group's heads share one read of the keys.
+        return scaled_dot_product_attention(q.view(batch, k.shape[1], -1, size), k, v, scale=scale).reshape(q.shape)
+    # Under `torch.compile` a comparison of sizes is symbolic, and SDPA wants a plain bool.
+    is_causal = True if type(pattern) is Causal and q_len > 1 else False  # noqa: SIM210
+    is_grouped = True if heads != k.shape[1] else False  # noqa: SIM210
+    return scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, enable_gqa=is_grouped)
+
+
+def _flash_is_enabled() -> bool:
+    return torch._C._get_flash_sdp_enabled()

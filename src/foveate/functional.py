@@ -1,0 +1,113 @@
+"""The public functions on tensors."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from foveate import engine
+from foveate.engine.arguments import Documents, checked_inputs, checked_packing, checked_pattern, checked_scoring
+from foveate.kernels.tensors import wide
+from foveate.patterns import Pattern
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, method: Pattern | None = ..., *, key_mask: Tensor | None = ...,
+    documents: Documents | None = ..., scale: float | None = ..., softcap: float | None = ...,
+    sink_logits: Tensor | None = ..., dropout_p: float = ..., return_lse: Literal[False] = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, method: Pattern | None = ..., *, key_mask: Tensor | None = ...,
+    documents: Documents | None = ..., scale: float | None = ..., softcap: float | None = ...,
+    sink_logits: Tensor | None = ..., dropout_p: float = ..., return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    method: Pattern | None = None,
+    *,
+    key_mask: Tensor | None = None,
+    documents: Documents | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Softmax attention over the pairs that `method` sees.
+
+    Queries are the last positions: row `r` sits at `r + kv_len - q_len`. A padded or packed sequence gets the result
+    that it would get alone, and a row with no key gives zeros.
+
+    Args:
+        q: `(batch, heads, q_len, size)`.
+        k: `(batch, kv_heads, kv_len, size)`, where `kv_heads` divides `heads`.
+        v: `(batch, kv_heads, kv_len, value_size)`.
+        method: A pattern, such as `Causal() & Window(1023, 0)`. None is full attention.
+        key_mask: `(batch, kv_len)`, bool or 0/1. True marks a real token.
+        documents: `(batch, kv_len)` integers; a new document starts wherever the value changes. For packed
+            cross-attention, a pair (the queries', the keys'), matched in order.
+        scale: Multiplies `q·k`. The default is `size ** -0.5`.
+        softcap: Makes the score `softcap * tanh(scale * q·k / softcap)`.
+        sink_logits: `(heads,)` logits that join the softmax denominator only.
+        dropout_p: The share of weights to drop, drawn from PyTorch's generator.
+        return_lse: Also return the `(batch, heads, q_len)` natural log-sum-exp, in float32 or wider.
+
+    Returns:
+        `(batch, heads, q_len, value_size)`, or that and the log-sum-exp.
+    """
+    q, k, v = checked_inputs(q, k, v)
+    packing = checked_packing(q, k, key_mask, documents)
+    scoring = checked_scoring(q, scale, softcap, sink_logits, dropout_p)
+    out, lse = engine.attend(q, k, v, checked_pattern(method), packing, scoring, needs_lse=return_lse)
+    return (out, lse) if return_lse and lse is not None else out
+
+
+def merge(*results: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Join the `(out, lse)` of the same queries over disjoint keys into the `(out, lse)` over all of them."""
+    if not results or not all(isinstance(result, tuple | list) and len(result) == 2 for result in results):
+        raise TypeError("merge takes one or more (out, lse) pairs, as attention(..., return_lse=True) returns them")
+    shape, dtype = results[0][0].shape, results[0][0].dtype
+    for out, lse in results:
+        if out.shape != shape or lse.shape != shape[:-1]:
+            raise ValueError(
+                f"merge needs every out to be {tuple(shape)} and every lse {tuple(shape[:-1])}, "
+                f"not {tuple(out.shape)} and {tuple(lse.shape)}"
+            )
+    lses = torch.stack([lse.to(wide(lse.dtype)) for _, lse in results])
+    # A row with no key anywhere would have NaN for its shares and gradients.
+    empty = (lses == -torch.inf).all(0)
+    total = lses.masked_fill(empty, 0).logsumexp(0)
+    parts = [out * share for (out, _), share in zip(results, (lses - total).exp().unsqueeze(-1))]
+    return sum(parts[1:], parts[0]).to(dtype), total.masked_fill(empty, -torch.inf)
+
+
+@overload
+def documents_from_cu_seqlens(cu_seqlens: Tensor, *, length: int | None = ...) -> Tensor: ...
+@overload
+def documents_from_cu_seqlens(cu_seqlens: Tensor, cu_seqlens_k: Tensor) -> tuple[Tensor, Tensor]: ...
+def documents_from_cu_seqlens(
+    cu_seqlens: Tensor, cu_seqlens_k: Tensor | None = None, *, length: int | None = None
+) -> Documents:
+    """The `(1, length)` `documents` for flash-attn's cumulative lengths, or the pair for its queries' and keys'.
+
+    Without `length`, the offsets are checked and the last one is the length. With it, nothing is read from the device,
+    and slots past the last offset form one more document.
+    """
+    if cu_seqlens.ndim != 1 or len(cu_seqlens) == 0 or cu_seqlens.is_floating_point():
+        raise ValueError(f"cu_seqlens must be integers along one axis, not {cu_seqlens.dtype} {tuple(cu_seqlens.shape)}")
+    if cu_seqlens_k is not None:
+        if length is not None:
+            raise ValueError("length applies to one cu_seqlens, not to a pair")
+        # Documents are matched in order, and an empty one leaves no trace in them.
+        if not torch.equal(cu_seqlens.diff() == 0, cu_seqlens_k.diff() == 0):
+            raise ValueError("both cu_seqlens must list the same sequences, and none may be empty on one side only")
+        return documents_from_cu_seqlens(cu_seqlens), documents_from_cu_seqlens(cu_seqlens_k)
+    if length is None:
+        if cu_seqlens[0] != 0 or (cu_seqlens.diff() < 0).any():
+            raise ValueError("cu_seqlens must start at 0 and never fall")
+        length = int(cu_seqlens[-1])
+    return torch.bucketize(torch.arange(length, device=cu_seqlens.device), cu_seqlens[1:].contiguous(), right=True)[None]

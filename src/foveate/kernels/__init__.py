@@ -1,0 +1,52 @@
+"""Softmax attention over a plan. The back ends see plans, never patterns."""
+
+from functools import cache
+from importlib.util import find_spec
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from foveate.kernels import cpu
+from foveate.kernels.scoring import Scoring
+from foveate.planning import Plan
+
+__all__ = ["Backend", "Scoring", "backend_for"]
+
+
+class Backend(Protocol):
+    NEEDS_TRANSPOSED: bool  # for the backward pass
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        """The output, and the natural log-sum-exp in float32 or wider."""
+
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        d_out: Tensor,
+        d_lse: Tensor | None,
+        plan: Plan,
+        scoring: Scoring,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The gradients of `q`, `k` and `v`, and `delta`, the sum of `out * d_out` less `d_lse` for each row.
+
+        `delta` may be None where there are no sink logits, whose gradient needs it.
+        """
+
+    def computed_pairs(self, plan: Plan, head_size: int, dtype: torch.dtype, device: torch.device) -> int:
+        """How many scores the forward pass computes, hidden ones included."""
+
+
+@cache
+def backend_for(device: torch.device) -> Backend:
+    if device.type != "cuda":
+        return cpu
+    if find_spec("triton") is None:
+        raise RuntimeError("foveate's GPU kernels need Triton, which is not installed: pip install triton")
+    from foveate.kernels import triton
+
+    return triton

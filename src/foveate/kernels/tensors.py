@@ -1,0 +1,17 @@
+"""The dtypes and layouts of results, which every back end shares."""
+
+import torch
+from torch import Tensor
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums, and of the lse."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def empty_like(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    """With `size` features, and with heads inside tokens if `x` has them so, which spares a model a copy."""
+    batch, heads, length, _ = x.shape
+    if x.stride(1) < x.stride(2):
+        return x.new_empty(batch, length, heads, size, dtype=dtype).transpose(1, 2)
+    return x.new_empty(batch, heads, length, size, dtype=dtype)

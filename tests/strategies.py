@@ -1,0 +1,100 @@
+"""Drawn calls: shapes, composed patterns, padding and packing."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+
+import foveate as fv
+
+
+@dataclass
+class Case:
+    pattern: fv.Pattern
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    key_mask: torch.Tensor | None = None
+    documents: torch.Tensor | tuple | None = None
+
+
+def draw_case(seed, longest):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    batch, (heads, kv_heads) = draw.choice([1, 1, 2, 3]), draw.choice([(1, 1), (2, 2), (2, 1), (4, 2)])
+    kv_len = draw.choice([1, 63, 64, 65, draw.randint(2, 40), *(draw.randint(2, longest) for _ in range(7))])
+    q_len = draw.choice([kv_len] * 6 + [1, draw.randint(1, kv_len), draw.randint(1, longest)])
+    key_mask = draw_key_mask(draw, batch, kv_len) if draw.random() < 0.4 else None
+    documents = draw_documents(draw, batch, kv_len) if draw.random() < 0.4 else None
+    is_pair = documents is not None and draw.random() < 0.25
+    if is_pair:
+        documents = draw_documents(draw, batch, q_len), documents
+    pattern = draw_pattern(draw, batch, heads, q_len, kv_len, q_len <= kv_len and not is_pair, draw.randint(0, 3))
+    return Case(pattern, batch, heads, kv_heads, q_len, kv_len, key_mask, documents)
+
+
+def draw_key_mask(draw, batch, length):
+    slot = torch.arange(length)
+    rows = [
+        draw.choice([slot >= draw.randint(0, length), slot < draw.randint(0, length), torch.rand(length) < 0.7, slot >= 0])
+        for _ in range(batch)
+    ]
+    return torch.stack(rows)
+
+
+def draw_documents(draw, batch, length):
+    # Values come back, since only a change counts.
+    return (torch.rand(batch, length) < draw.choice([2 / length, 6 / length, 0.4])).cumsum(1) % 3
+
+
+def draw_pattern(draw, batch, heads, q_len, kv_len, allows_blocks, depth):
+    if depth:
+        left, right = (
+            draw_pattern(draw, batch, heads, q_len, kv_len, allows_blocks, levels)
+            for levels in (depth - 1, draw.randint(0, min(depth - 1, 1)))
+        )
+        return left | right if draw.random() < 0.6 else left & right
+
+    def size(least=1):
+        return max(least, draw.choice([0, 1, 2, 3, 8, 32, 64, draw.randint(1, kv_len), draw.randint(1, 100)]))
+
+    def table(rows, columns):
+        axes = draw.choice([(), (heads,), (batch, heads), (batch, 1)])
+        return torch.rand(*axes, rows, columns) < draw.choice([0.02, 0.3, 0.9])
+
+    def blocks():
+        block = size()
+        return fv.Blocks(table(-(-kv_len // block), -(-kv_len // block)), block)
+
+    def by_function():
+        reach, labels = size(), torch.randint(3, (batch, max(q_len, kv_len)))
+        return draw.choice(
+            [
+                fv.Rule(lambda b, h, row, j: (row - j).abs() < reach * (h + 1)),
+                fv.Rule(lambda b, h, row, j: labels[b, row] == labels[b, j]),
+                fv.Rule(lambda b, h, row, j: row >= j),
+            ]
+        )
+
+    makers = [
+        fv.Full,
+        fv.Causal,
+        fv.Causal,
+        lambda: fv.Window(size(0), size(0)),
+        lambda: fv.Window(size(0), 0),
+        lambda: fv.Window(size(0), size(0), draw.choice([2, 3, 4])),
+        lambda: fv.Strided(size()),
+        lambda: fv.Chunks(size()),
+        lambda: fv.Sinks(size(0)),
+        lambda: fv.Global([draw.randrange(kv_len + 2) for _ in range(draw.choice([0, 1, 5, 70]))]),
+        lambda: fv.Global(torch.rand(batch, kv_len) < 0.05),
+        lambda: fv.sparse_transformer(size(2), "fixed", draw.choice([1, 2])),
+        lambda: fv.sparse_transformer(size()),
+        lambda: fv.bigbird(draw.choice([4, 16, 64]), draw.choice([1, 3]), draw.randint(0, 2), draw.randint(0, 3)),
+        lambda: fv.Mask(table(draw.choice([1, q_len, q_len]), kv_len)),
+        by_function,
+        *[blocks] * allows_blocks,
+    ]
+    return draw.choice(makers)()
