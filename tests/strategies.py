@@ -1,7 +1,7 @@
 """Drawn calls: shapes, composed patterns, padding and packing."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,6 +18,12 @@ class Case:
     kv_len: int
     key_mask: torch.Tensor | None = None
     documents: torch.Tensor | tuple | None = None
+
+    def to(self, device):
+        def move(x):
+            return tuple(map(move, x)) if isinstance(x, tuple) else None if x is None else x.to(device)
+
+        return replace(self, key_mask=move(self.key_mask), documents=move(self.documents))
 
 
 def draw_case(seed, longest):
@@ -38,7 +44,9 @@ def draw_case(seed, longest):
 def draw_key_mask(draw, batch, length):
     slot = torch.arange(length)
     rows = [
-        draw.choice([slot >= draw.randint(0, length), slot < draw.randint(0, length), torch.rand(length) < 0.7, slot >= 0])
+        draw.choice(
+            [slot >= draw.randint(0, length), slot < draw.randint(0, length), torch.rand(length) < 0.7, slot >= 0]
+        )
         for _ in range(batch)
     ]
     return torch.stack(rows)
@@ -73,7 +81,7 @@ def draw_pattern(draw, batch, heads, q_len, kv_len, allows_blocks, depth):
         return draw.choice(
             [
                 fv.Rule(lambda b, h, row, j: (row - j).abs() < reach * (h + 1)),
-                fv.Rule(lambda b, h, row, j: labels[b, row] == labels[b, j]),
+                fv.Rule(lambda b, h, row, j: labels.to(j.device)[b, row] == labels.to(j.device)[b, j]),
                 fv.Rule(lambda b, h, row, j: row >= j),
             ]
         )

@@ -98,7 +98,9 @@ def documents_from_cu_seqlens(
     and slots past the last offset form one more document.
     """
     if cu_seqlens.ndim != 1 or len(cu_seqlens) == 0 or cu_seqlens.is_floating_point():
-        raise ValueError(f"cu_seqlens must be integers along one axis, not {cu_seqlens.dtype} {tuple(cu_seqlens.shape)}")
+        raise ValueError(
+            f"cu_seqlens must be integers along one axis, not {cu_seqlens.dtype} {tuple(cu_seqlens.shape)}"
+        )
     if cu_seqlens_k is not None:
         if length is not None:
             raise ValueError("length applies to one cu_seqlens, not to a pair")
@@ -110,4 +112,6 @@ def documents_from_cu_seqlens(
         if cu_seqlens[0] != 0 or (cu_seqlens.diff() < 0).any():
             raise ValueError("cu_seqlens must start at 0 and never fall")
         length = int(cu_seqlens[-1])
-    return torch.bucketize(torch.arange(length, device=cu_seqlens.device), cu_seqlens[1:].contiguous(), right=True)[None]
+    return torch.bucketize(torch.arange(length, device=cu_seqlens.device), cu_seqlens[1:].contiguous(), right=True)[
+        None
+    ]

@@ -75,7 +75,9 @@ def checked_packing(q: Tensor, k: Tensor, key_mask: Tensor | None, documents: Do
     query_documents = None
     if isinstance(documents, tuple | list):
         if len(documents) != 2:
-            raise ValueError(f"documents must be a tensor or a pair (the queries', the keys'), not {len(documents)} items")
+            raise ValueError(
+                f"documents must be a tensor or a pair (the queries', the keys'), not {len(documents)} items"
+            )
         query_documents, documents = documents
         _check_per_token("the queries' documents", query_documents, q)
     if documents is not None or query_documents is not None:

@@ -28,7 +28,9 @@ torch.library.define(
 _functions: list[MaskMod] = []  # of every `Rule` in a compiled graph, which holds them by number
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, scoring: Scoring) -> tuple[Tensor, Tensor]:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
     words, numbers, tensors, functions = flatten((pattern, tuple(packing)))
     structure = " ".join(words), numbers, [_register(function) for function in functions]
     return torch.ops.foveate.attend(q, k, v, scoring.sink_logits, scoring.seed, tensors, *structure, *scoring[:3])
@@ -58,7 +60,9 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, 
 
 
 @torch.library.register_fake("foveate::attend_backward")
-def _fake_backward(out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None, *call: Any) -> tuple[Tensor, ...]:
+def _fake_backward(
+    out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None, *call: Any
+) -> tuple[Tensor, ...]:
     return *(empty_like(x, x.shape[3], x.dtype) for x in call[:3]), lse.new_empty(lse.shape[1])
 
 
@@ -81,7 +85,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
     out, lse, q, k, v, sinks, seed, *tensors = ctx.saved_tensors
-    *gradients, d_sinks = torch.ops.foveate.attend_backward(out, lse, d_out, d_lse, q, k, v, sinks, seed, tensors, *ctx.rest)
+    *gradients, d_sinks = torch.ops.foveate.attend_backward(
+        out, lse, d_out, d_lse, q, k, v, sinks, seed, tensors, *ctx.rest
+    )
     # Autograd wants a list back for each argument that could be a list of tensors, which an empty one could.
     rest = [[] if value == [] else None for value in ctx.rest]
     return *gradients, None if sinks is None else d_sinks, None, [None] * len(tensors), *rest

@@ -49,7 +49,9 @@ def backward(
         delta = torch.zeros_like(lse) if d_lse is None else -d_lse
     else:
         with torch._C._DisableAutocast():
-            d_q, d_k, d_v, delta = kernels.backend_for(q.device).backward(q, k, v, out, lse, d_out, d_lse, plan, scoring)
+            d_q, d_k, d_v, delta = kernels.backend_for(q.device).backward(
+                q, k, v, out, lse, d_out, d_lse, plan, scoring
+            )
     if scoring.sink_logits is None or delta is None:
         return d_q, d_k, d_v, None
     # A sink is a key whose value is zero.

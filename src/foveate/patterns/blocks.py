@@ -69,7 +69,9 @@ class BigBird(Pattern):
 
     def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
         columns = _squeezed(keys.position // self.block, 2)
-        return self._blocks(_squeezed(queries.position // self.block, 1), _squeezed(queries.length, 1)).contains(columns)
+        return self._blocks(_squeezed(queries.position // self.block, 1), _squeezed(queries.length, 1)).contains(
+            columns
+        )
 
     def reach(self, queries: Tokens) -> Ranges:
         blocks = self._blocks(queries.position // self.block, queries.length)

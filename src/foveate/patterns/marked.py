@@ -57,7 +57,10 @@ class Global(Marked):
         return len(self.tokens) if isinstance(self.tokens, Tensor) else 1, 1
 
     def planes(self, shape: Shape) -> tuple[int, int]:
-        if isinstance(self.tokens, Tensor) and self.tokens.shape not in [(1, shape.kv_len), (shape.batch, shape.kv_len)]:
+        if isinstance(self.tokens, Tensor) and self.tokens.shape not in [
+            (1, shape.kv_len),
+            (shape.batch, shape.kv_len),
+        ]:
             raise ValueError(
                 f"Global's tensor is {tuple(self.tokens.shape)}, but (batch, kv_len) is {shape.batch, shape.kv_len}"
             )

@@ -55,7 +55,9 @@ def plan_for(pattern: Pattern, packing: Packing, shape: Shape, device: torch.dev
             plan = None if packed else _plan_to_capture(key, tensors)
             if plan is None and not is_arithmetic(pattern):
                 reason = "key_mask or documents" if packed else "no earlier call on the same tensors"
-                raise RuntimeError(f"{pattern!r} is planned on the host, so a CUDA graph cannot capture it with {reason}")
+                raise RuntimeError(
+                    f"{pattern!r} is planned on the host, so a CUDA graph cannot capture it with {reason}"
+                )
             return plan or make_plan(pattern, packing, shape, device, transposed)
         stream = torch.cuda.current_stream(device).cuda_stream
 

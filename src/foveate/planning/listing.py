@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from foveate.patterns.bands import Strided
 from foveate.patterns.base import Nothing, Pattern
 from foveate.patterns.tokens import Shape, Tokens
-from foveate.planning.ordering import Ordering
 from foveate.planning.counting import expand_counts
+from foveate.planning.ordering import Ordering
 from foveate.planning.packing import Numbering
 from foveate.planning.plan import TILE, ListedPass
 
@@ -73,7 +73,10 @@ class _Plane:
         """`(squares, TILE, TILE)`, or 1 in place of an axis along which nothing changes."""
         numbering, lane = self.numbering, torch.arange(TILE, device=tiles.device)
         rows, columns = tiles[:, None, None] * TILE + lane[:, None], blocks[:, None, None] * TILE + lane
-        row, column = self.rows[rows.clamp(max=self.real_rows - 1)], self.columns[columns.clamp(max=self.real_columns - 1)]
+        row, column = (
+            self.rows[rows.clamp(max=self.real_rows - 1)],
+            self.columns[columns.clamp(max=self.real_columns - 1)],
+        )
         queries, keys = numbering.queries.map(lambda x: x[0][row]), numbering.keys.map(lambda x: x[0][column])
         visible = self.rule.sees(queries, keys)
         if not isinstance(self.without, Nothing):
@@ -107,7 +110,13 @@ class _Lists:
         self.bits: list[Tensor] = []
 
     def add(
-        self, rows: Tensor, real_rows: int, columns: Tensor, tiles: Tensor, blocks: Tensor, visible: Callable[[Tensor, Tensor], Tensor]
+        self,
+        rows: Tensor,
+        real_rows: int,
+        columns: Tensor,
+        tiles: Tensor,
+        blocks: Tensor,
+        visible: Callable[[Tensor, Tensor], Tensor],
     ) -> None:
         first_tile = len(self.rows) * -(-len(rows) // TILE)
         # The heads of a sequence share its orders.

@@ -55,7 +55,9 @@ def number(packing: Packing, shape: Shape, device: torch.device, *, positional: 
         return slots if ranks is None else take(ranks, slots)
 
     def extent(document: Tensor | None, edges: Tensor | None) -> tuple[Tensor, Tensor]:
-        return (zero, end) if document is None or edges is None else (take(edges, document), take(edges[:, 1:], document))
+        return (
+            (zero, end) if document is None or edges is None else (take(edges, document), take(edges[:, 1:], document))
+        )
 
     key_rank = rank(keys.slot)
     first, last = map(rank, extent(document, edges))

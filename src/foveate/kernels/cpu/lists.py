@@ -30,7 +30,9 @@ class ListStrip(NamedTuple):
         (count, height), windows = self.rows.shape, self.source.columns.unfold(0, TILE, 1)
         for visits in spans(self.visits.shape[1], call.budget.columns // TILE):
             width, masked = (visits.stop - visits.start) * TILE, None
-            for tiles, sequences, heads, kv_heads in call.batches(self.sequence, count, count, height, width, self.head):
+            for tiles, sequences, heads, kv_heads in call.batches(
+                self.sequence, count, count, height, width, self.head
+            ):
                 if tiles != masked:
                     masked, (mask, empty) = tiles, self._mask(tiles, visits, call)
                     rows, columns = self.rows[tiles], windows[self.visits[tiles, visits]].flatten().long()

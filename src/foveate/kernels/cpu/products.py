@@ -66,7 +66,9 @@ def _dropout(shape: torch.Size, step: Step, scoring: Scoring, dtype: torch.dtype
     """The gain of each pair, from a hash of the seed and the pair's indices, as in the Triton kernels."""
     assert scoring.seed is not None
     rows, device = step.rows, scoring.seed.device
-    sequence, head = (torch.arange(x.start, x.stop, dtype=torch.int32, device=device) for x in (rows.sequences, rows.heads))
+    sequence, head = (
+        torch.arange(x.start, x.stop, dtype=torch.int32, device=device) for x in (rows.sequences, rows.heads)
+    )
     plane = _mix(_mix(scoring.seed + sequence)[:, None] + head)[..., None, None]
     pairs = _mix(plane + _mix(rows.tokens(device))) ^ _mix(~step.columns.tokens(device)).mT
     return (_mix(pairs) >= scoring.dropout_threshold).to(dtype).mul_(scoring.dropout_gain)

@@ -97,7 +97,9 @@ class RangeStrip(NamedTuple):
                 edge = edge[tiles if len(edge) > 1 else slice(None), rows]
                 if width < self.width:
                     edge = (edge - columns.start).clamp_(0, width)
-                side = ramps[:, :width].index_select(0, (MOST_COLUMNS - edge).view(-1)).view(-1, 1, edge.shape[1], width)
+                side = (
+                    ramps[:, :width].index_select(0, (MOST_COLUMNS - edge).view(-1)).view(-1, 1, edge.shape[1], width)
+                )
                 mask = side if mask is None else mask + side
         if mask is None:
             return None, None
@@ -171,12 +173,16 @@ class _Staircase:
         last, sequence = row + height - 1, row // self.length
         column, stop = self.start[row], self.stop[last]
         has_left, is_box = self.start[last] > column, (self.start[last] == column) & (self.stop[row] == stop)
-        width = (stop - column).where(is_box, -((column - stop) // LANES) * LANES).minimum(self.limit[sequence] - column)
+        width = (
+            (stop - column).where(is_box, -((column - stop) // LANES) * LANES).minimum(self.limit[sequence] - column)
+        )
         has_right = self.stop[row] < column + width
 
         shape = torch.stack([sequence, height, width, has_left, has_right, live < height])
         step = pad(column.diff(), (1, 0))
-        follows = pad((shape.diff() == 0).all(0) & (row.diff() == height[1:]), (1, 0)) & (step >= 0) & (step <= width + 64)
+        follows = (
+            pad((shape.diff() == 0).all(0) & (row.diff() == height[1:]), (1, 0)) & (step >= 0) & (step <= width + 64)
+        )
         follows &= ~follows.roll(1) | (step == step.roll(1))
         first = (~follows).nonzero()[:, 0]
         count = first.diff(append=first.new_tensor([len(row)]))

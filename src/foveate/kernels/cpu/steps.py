@@ -70,7 +70,9 @@ class Tiles(NamedTuple):
         if self.count == 1:
             return span
         _, heads, _, features = span.shape
-        return span.as_strided((self.count, heads, self.size, features), (self.step * span.stride(2), *span.stride()[1:]))
+        return span.as_strided(
+            (self.count, heads, self.size, features), (self.step * span.stride(2), *span.stride()[1:])
+        )
 
     def _join(self, values: Tensor) -> Tensor:
         return values if self.count == 1 else values.transpose(0, 1).flatten(1, 2)[None]
