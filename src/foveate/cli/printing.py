@@ -1,0 +1,48 @@
+"""What the commands print with: results go to stdout and progress to stderr."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from foveate.analysis.labels import one_line
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console on which text stays text. Into a file or a pipe it writes lines of up to 100 columns."""
+    plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not plain.is_terminal:
+        plain.width = 100
+    return plain
+
+
+def print_json(value: Any) -> None:
+    """Print `value` as strict JSON, in which a figure that is not finite is null."""
+    typer.echo(json.dumps(_finite(value), indent=2, allow_nan=False))
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Yield a function that says what is being done: on one live line of a terminal, or a line at a time in a log."""
+    errors = console(stderr=True)
+    if not errors.is_interactive:
+        yield lambda doing: typer.echo(one_line(doing), err=True)
+        return
+    columns = SpinnerColumn("line"), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # Drawing takes the interpreter from whatever is being timed, so it is rare.
+    with Progress(*columns, console=errors, transient=True, refresh_per_second=2, redirect_stdout=False) as live:
+        task = live.add_task("")
+        yield lambda doing: live.update(task, description=one_line(doing), refresh=True)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
