@@ -1,0 +1,13 @@
+"""foveate inside transformers models. Importing this package registers `attn_implementation="foveate"`."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from foveate.hf import attention, masks
+from foveate.hf.recording import density
+from foveate.hf.switching import NAME, apply, remove
+
+__all__ = ["apply", "density", "remove"]
+
+AttentionInterface.register(NAME, attention.attend)
+# Without a mask function under the same name, transformers drops the padding.
+AttentionMaskInterface.register(NAME, masks.describe)

@@ -1,0 +1,77 @@
+"""The function that a switched layer calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.output_capturing import _active_collector
+
+from foveate import engine
+from foveate.engine.arguments import checked_inputs, checked_pattern, checked_scoring
+from foveate.hf.layouts import layout_for
+from foveate.hf.masks import ModelMask, from_argument
+from foveate.hf.recording import record
+from foveate.kernels import Scoring
+from foveate.patterns import Pattern, Rule
+
+# Models hand all of their keyword arguments down, and most have nothing to do with attention. These would change it.
+_REFUSED = ("position_bias", "head_mask", "indices", "block_indices", "sinks", "read_index", "block_table")
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: ModelMask | Tensor | None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, None]:
+    """The function for `AttentionInterface`. It returns `(batch, q_len, heads, value_size)`, and no weights."""
+    _check_arguments(module, arguments)
+    q, k, v = checked_inputs(query, key, value)
+    scoring = checked_scoring(q, scaling, softcap, s_aux, dropout)
+    mask = attention_mask
+    if not isinstance(mask, ModelMask):
+        causal = getattr(module, "is_causal", True) if arguments.get("is_causal") is None else arguments["is_causal"]
+        mask = from_argument(mask, q, k, causal, arguments.get("sliding_window"))
+    method = checked_pattern(getattr(module, "foveate_method", None))
+    # A rule made within a graph holds that graph's tensors, which the planner cannot reach.
+    run = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, method) else _run
+    return run(module, q, k, v, mask, method, scoring, arguments).transpose(1, 2).contiguous(), None
+
+
+def _run(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: ModelMask,
+    method: Pattern,
+    scoring: Scoring,
+    arguments: dict[str, Any],
+) -> Tensor:
+    pattern, packing, plans = layout_for(mask, method, q, k, arguments)
+    out, _ = engine.attend(q, k, v, pattern, packing, scoring, needs_lse=False, plans=plans)
+    record(module, q, k, v, pattern, packing, scoring, mask)
+    return out
+
+
+_run_outside_graph = torch.compiler.disable(_run)
+
+
+def _makes_rule(mask: ModelMask, method: Pattern) -> bool:
+    is_cached = mask.q_len != mask.kv_len or mask.first_query is not None or mask.dropped is not None
+    return isinstance(mask.pattern, Rule) or (is_cached and any(isinstance(leaf, Rule) for leaf in method.leaves()))
+
+
+def _check_arguments(module: nn.Module, arguments: dict[str, Any]) -> None:
+    # Some models keep `output_attentions` from their layers, and only the collector of outputs knows.
+    if arguments.get("output_attentions") or "attentions" in (_active_collector.get() or ()):
+        raise ValueError("foveate never forms the weights that output_attentions asks for: use eager attention")
+    for name in _REFUSED:
+        if arguments.get(name) is not None:
+            raise ValueError(f"foveate cannot honour {name}, which {type(module).__name__} was given")

@@ -1,0 +1,162 @@
+"""A model's own mask, as a small description in place of a `(batch, 1, q_len, kv_len)` tensor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, prepare_padding_mask
+from transformers.utils.import_utils import is_tracing
+
+from foveate.hf.probing import Probe, shifted
+from foveate.patterns import Causal, Full, Mask, Pattern, Rule, Window
+
+HIDDEN = -9000  # an additive mask hides a pair with anything below this: some use -10,000, which bfloat16 rounds
+
+
+class NotATensor(TypeError, AttributeError):
+    def __init__(self) -> None:
+        super().__init__("this model cannot run on foveate: it works on its attention mask outside AttentionInterface")
+
+
+@dataclass(eq=False)
+class ModelMask:
+    """A query sees the real keys that lie in both `pattern` and its range. The layers of a forward pass share one."""
+
+    pattern: Pattern
+    causal: bool
+    q_len: int
+    kv_len: int
+    key_mask: Tensor | None = None  # (batch, kv_len)
+    key_ranges: Tensor | None = None  # (2, batch or 1, q_len)
+    cuts: Tensor | None = None  # (batch or 1, kv_len) True where a packed document may start
+    first_query: Tensor | None = None  # () the first query's slot, unless the queries are known to be the last slots
+    dropped: Tensor | None = None  # (batch or 1, 1) how many real tokens a sliding cache has let go
+    kv_offset: int = 0  # the same with the padding
+    layouts: dict[Any, Any] = field(default_factory=dict)  # what the layers have worked out from this mask
+
+    # transformers hands a mask with four axes on as it is.
+    ndim: ClassVar[int] = 4
+
+    def contiguous(self) -> "ModelMask":
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotATensor
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise NotATensor
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **options: Any) -> NoReturn:
+        raise RuntimeError(*NotATensor().args)  # an operator would swallow a TypeError
+
+
+def describe(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Tensor | int = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | ModelMask | None = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool | None = None,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **unused: Any,
+) -> ModelMask:
+    """The function for `AttentionMaskInterface`."""
+    # With a static cache, `generate` makes the mask and the model asks again.
+    if isinstance(attention_mask, ModelMask):
+        return attention_mask
+    causal = allow_is_bidirectional_skip is None and mask_function is not bidirectional_mask_function
+    mask = ModelMask(Full(), causal, q_length, kv_length, kv_offset=kv_offset)
+    # transformers allows a skip only for a mask with no overlay, and not where a compiled step needs a constant form.
+    may_simplify = bool(allow_is_causal_skip or allow_is_bidirectional_skip)
+    may_read = may_simplify and not is_tracing(attention_mask)
+    if isinstance(q_offset, Tensor):
+        # This is a static cache's own counter, which the first layer advances.
+        q_offset = int(q_offset) if may_read else q_offset.clone()
+    if attention_mask is not None:
+        mask.key_mask = _key_mask(attention_mask, kv_length, kv_offset, may_read)
+    if kv_offset:
+        earlier = torch.ones(1, kv_offset, device=device) if attention_mask is None else attention_mask[:, :kv_offset]
+        mask.dropped = earlier.sum(1, keepdim=True, dtype=torch.int32)
+    first_query = q_offset - kv_offset
+    if isinstance(first_query, Tensor):
+        mask.first_query = first_query.reshape(())
+    elif first_query != kv_length - q_length:
+        mask.first_query = torch.full((), first_query, device=device)
+
+    probe = Probe(mask_function, batch_size, q_length, kv_length, q_offset, kv_offset, torch.device(device))
+    is_plain = mask_function is causal_mask_function or mask_function is bidirectional_mask_function
+    # An overlay joined by `or`, such as blocks of image tokens, need not leave one range.
+    is_arbitrary = use_vmap or getattr(mask_function, "__name__", "") == "or_mask"
+    if is_arbitrary:
+        mask.pattern = Rule(shifted(mask_function, q_offset, kv_offset))
+    elif is_plain or (local_size is not None and may_read and probe.reaches_corners(causal)):
+        if causal:
+            _make_causal(mask, first_query, device)
+        return mask
+    else:
+        mask.key_ranges = probe.key_ranges()
+    # transformers looks for packed documents only where there is neither padding nor a cache.
+    if not may_simplify and attention_mask is None and mask.first_query is None and q_length == kv_length > 1:
+        mask.cuts = probe.cuts(use_vmap)
+    return mask
+
+
+def from_argument(given: object, q: Tensor, k: Tensor, causal: bool, sliding_window: int | None) -> ModelMask:
+    """For a layer whose mask did not come from `describe`: there is none, or the caller has made it."""
+    q_len, kv_len = q.shape[2], k.shape[2]
+    mask = ModelMask(Full(), causal, q_len, kv_len)
+    if isinstance(given, Tensor) and given.ndim == 4:
+        mask.pattern = Mask(_visible(given))
+    elif given is not None:
+        found = f"a tensor of {tuple(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
+        raise TypeError(f"foveate takes a (batch, heads, q_len, kv_len) attention mask in a layer, not {found}")
+    elif causal and q_len not in (1, kv_len):
+        raise ValueError(f"a causal layer with no mask cannot tell where {q_len} queries lie among {kv_len} keys")
+    elif sliding_window is not None:
+        mask.pattern = Window(sliding_window - 1, 0 if causal else sliding_window - 1)
+    elif causal:
+        mask.pattern = Causal()
+    return mask
+
+
+def _key_mask(attention_mask: Tensor, kv_length: int, kv_offset: int, may_read: bool) -> Tensor | None:
+    if attention_mask.ndim != 2:
+        raise ValueError(f"attention_mask must have 2 or 4 axes, not {tuple(attention_mask.shape)}")
+    padded = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    assert padded is not None
+    key_mask = padded[:, kv_offset : kv_offset + kv_length]
+    # Like transformers' SDPA, wait for the device once: a batch with no padding can take the vendor's kernel. The copy
+    # keeps the mask for the backward pass, whatever the caller does to theirs.
+    return None if may_read and key_mask.all() else key_mask.to(torch.bool, copy=True)
+
+
+def _make_causal(mask: ModelMask, first_query: Tensor | int, device: torch.device | str) -> None:
+    if mask.first_query is None and mask.key_mask is None:
+        mask.pattern = Causal()
+    elif mask.first_query is not None or mask.q_len > 1:
+        # Ranges go by slot, so a padded query gets the model's own result, where `Causal` would skip it.
+        stop = (torch.arange(1, mask.q_len + 1, dtype=torch.int32, device=device) + first_query).clamp(max=mask.kv_len)
+        mask.key_ranges = torch.stack([torch.zeros_like(stop), stop])[:, None]
+
+
+def _visible(mask: Tensor) -> Tensor:
+    if mask.dtype == torch.bool:
+        return mask
+    problem = "foveate takes an attention mask of bools, or of 0 and -inf: other values are a bias, which it cannot add"
+    if mask.requires_grad or not mask.is_floating_point():
+        raise ValueError(problem)
+    visible = mask == 0
+    is_binary = (visible | (mask < HIDDEN)).all()
+    if is_tracing(mask):
+        torch._assert_async(is_binary, problem)
+    elif not is_binary:
+        raise ValueError(problem)
+    return visible

@@ -1,0 +1,87 @@
+"""Switch a model's attention to foveate, and back."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from foveate.engine.arguments import checked_pattern
+from foveate.hf.layers import check_switchable, parts, self_attention_layers
+from foveate.patterns import Pattern
+
+NAME = "foveate"
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Before:
+    """A model's earlier implementation. Unpickling this imports `foveate.hf`, which a switched model needs."""
+
+    implementation: str
+
+
+def apply(model: Model, method: Pattern | Sequence[Pattern | None] | None = None) -> Model:
+    """Switch a transformers model to foveate in place, and return it. A second call replaces the first.
+
+    Args:
+        model: A transformers model, or a module that wraps one. If it cannot be switched, it is left as it was.
+        method: A pattern, which each self-attention layer intersects with the model's own mask, or a list with one
+            for each such layer. None keeps the model's own masks and results.
+    """
+    check_switchable(model)
+    layers = self_attention_layers(model)
+    listed = method if isinstance(method, list | tuple) else [method] * len(layers)
+    if len(listed) != len(layers):
+        raise ValueError(f"{type(model).__name__} has {len(layers)} self-attention layers, not {len(listed)}")
+    methods = [checked_pattern(one) for one in listed]
+
+    for part in parts(model):
+        if part.config._attn_implementation != NAME:
+            part.foveate_before = Before(part.config._attn_implementation)  # type: ignore[assignment]
+    for config in _own_configs(model):
+        config._attn_implementation_internal = NAME
+    _forget(model, "foveate_method", "foveate_call")
+    for layer, one in zip(layers, methods):
+        layer.foveate_method = one  # type: ignore[assignment]
+    return model
+
+
+def remove(model: Model) -> Model:
+    """Give a model its earlier attention back, or its default if it was loaded with foveate's, and return it."""
+    switched = [part for part in parts(model) if part.config._attn_implementation == NAME]
+    if switched:
+        _own_configs(model)
+    # Outer parts come first, so each config is left with the choice of the innermost part that reads it.
+    for part in switched:
+        before = vars(part).get("foveate_before") or Before(part.get_correct_attn_implementation(None))
+        for _, _, config in _held_configs(part):
+            config._attn_implementation_internal = before.implementation
+    _forget(model, "foveate_before", "foveate_method", "foveate_call")
+    return model
+
+
+def _own_configs(model: nn.Module) -> list[PreTrainedConfig]:
+    """Give the model copies of its configs. They name the implementation, and another model may share them."""
+    held = _held_configs(model)
+    copies = copy.deepcopy([config for _, _, config in held])
+    for (module, name, _), config in zip(held, copies):
+        setattr(module, name, config)
+    return copies
+
+
+def _held_configs(model: nn.Module) -> list[tuple[nn.Module, str, PreTrainedConfig]]:
+    return [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, PreTrainedConfig)
+    ]
+
+
+def _forget(model: nn.Module, *names: str) -> None:
+    for module in model.modules():
+        for name in names:
+            vars(module).pop(name, None)
