@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch._C._autograd import _enable_record_function
 from torch._C._profiler import _ExtraFields_Allocation, _ProfilerEvent
 
 import foveate
@@ -54,11 +55,36 @@ def median_seconds(call: Callable[[], object], device: torch.device, *, repeats:
     return statistics.median(times)
 
 
+class Stopwatch:
+    """Adds up the time of many calls inside a longer one. On a GPU it uses events, which keep nothing waiting."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._laps: list[tuple[Any, Any]] = []
+
+    def time(self, call: Callable[[], Result]) -> Result:
+        start = self._now()
+        result = call()
+        self._laps.append((start, self._now()))
+        return result
+
+    def seconds(self) -> float:
+        synchronize(self._device)
+        if self._device.type == "cuda":
+            return sum(start.elapsed_time(end) for start, end in self._laps) / 1000
+        return sum(end - start for start, end in self._laps)
+
+    def _now(self) -> float | torch.cuda.Event:
+        if self._device.type == "cuda":
+            return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        return time.perf_counter()
+
+
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     """The most memory that tensors made by one call hold at a time, its result included.
 
     This counts PyTorch's allocations, so what earlier calls left behind plays no part, as it would in the size of the
-    process. Watching them slows the call on a CPU: time it separately.
+    process. On a CPU, recording them adds a fraction of a microsecond to each, which shows only in a very short call.
     """
     gc.collect()
     if device.type == "cuda":
@@ -69,8 +95,12 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
 
     # The profiler's library logs each start and stop at a level above that of errors.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
+    _enable_record_function(False)  # operators are most of what a profile costs
+    try:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            call()
+    finally:
+        _enable_record_function(True)
     # A release counts only if the block was made here, so blocks are followed by address.
     live: dict[int, int] = {}
     held = peak = 0

@@ -3,17 +3,15 @@
 import sys
 from typing import Annotated, NoReturn
 
-import torch
-
 import foveate
-from foveate.analysis.labels import one_line
+from foveate.analysis.labels import cause, is_out_of_memory, one_line
 
 NEEDS_EXTRA = "the command line needs {}: install it with pip install 'foveate[hf]'"
 
 try:
     import typer
 
-
+    from foveate.cli.compare import compare
 except ModuleNotFoundError as error:
     sys.exit(f"foveate: {NEEDS_EXTRA.format(error.name)}")
 
@@ -23,6 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command()(compare)
 
 
 @app.callback(invoke_without_command=True)
@@ -44,15 +43,17 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         if error.name not in ("transformers", "matplotlib"):
             raise
         _fail(NEEDS_EXTRA.format(error.name))
-    except (ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
-        _fail(str(error) or type(error).__name__)
+    except (ValueError, OSError) as error:
+        _fail(str(error))
     except Exception as error:
+        if is_out_of_memory(error):
+            _fail(cause(error))
         # Usage errors are Click's in some releases of Typer and its own in others, and share no base class.
         if not hasattr(error, "format_message"):
             raise
         _fail(error.format_message(), status=2)
 
 
-def _fail(cause: str, status: int = 1) -> NoReturn:
-    typer.echo(f"foveate: {one_line(cause)}", err=True)
+def _fail(message: str, status: int = 1) -> NoReturn:
+    typer.echo(f"foveate: {one_line(message)}", err=True)
     sys.exit(status)

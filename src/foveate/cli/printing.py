@@ -1,24 +1,36 @@
 """What the commands print with: results go to stdout and progress to stderr."""
 
+import io
 import json
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import typer
+from rich import box
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
 
 from foveate.analysis.labels import one_line
 
 
 def console(*, stderr: bool = False) -> Console:
     """A console on which text stays text. Into a file or a pipe it writes lines of up to 100 columns."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a letter that its encoding lacks must not cost the results
     plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not plain.is_terminal:
         plain.width = 100
     return plain
+
+
+def table(first: str, *others: str) -> Table:
+    """Names in the first column, which wraps, and figures to the right of the others."""
+    figures = (Column(heading, justify="right", no_wrap=True, min_width=6) for heading in others)
+    return Table(Column(first, overflow="fold"), *figures, box=box.SIMPLE_HEAD, show_edge=False, padding=0)
 
 
 def print_json(value: Any) -> None:

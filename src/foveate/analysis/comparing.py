@@ -1,0 +1,109 @@
+"""A model reads a text with its own attention and with each method."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from foveate.analysis import quality
+from foveate.analysis.measuring import environment, usable_device
+from foveate.analysis.results import Comparison
+from foveate.analysis.texts import Text
+from foveate.parsing import parse
+from foveate.patterns import Pattern
+
+if TYPE_CHECKING:
+    from foveate.hf.loading import Checkpoint
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_TOKENS = 8192
+FEWEST_TOKENS = 16
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def compare(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    methods: Sequence[str | Pattern] = (),
+    *,
+    text: str | os.PathLike[str] | None = None,
+    tokens: int | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    progress: Callable[[str], None] = lambda doing: None,
+) -> Comparison:
+    """Measure the time, memory and quality of a causal model or an encoder under each method.
+
+    Bad input raises ValueError before the first full pass. A method that fails later gets a row with its `error`.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        methods: Patterns, or text for `fv.parse`. The default is a few that suit the model and the length.
+        text: A string to read, or a `Path` to a UTF-8 file. The default is Python's reference manual.
+        tokens: The input's length. The default is 8,192, or as many as the model takes and the text has.
+        device: The default is a GPU if there is one.
+        dtype: The default is float32 on a CPU and the checkpoint's own on a GPU.
+        progress: Called with a few words before each slow step.
+    """
+    named = [_named(method) for method in ([methods] if isinstance(methods, str | Pattern) else methods)]
+    device = usable_device(device)
+    dtype = _chosen_dtype(dtype, device)
+    if tokens is not None and tokens < FEWEST_TOKENS:
+        raise ValueError(f"a comparison needs at least {FEWEST_TOKENS} tokens, not {tokens}")
+    source = Text(text)
+
+    # transformers takes seconds to import, so it waits for the checks that can do without it.
+    from foveate.analysis.trial import measure_rows
+    from foveate.hf.loading import Checkpoint
+
+    checkpoint = Checkpoint.find(os.fspath(model))
+    ids = _input(checkpoint, source, tokens)
+    named = named or [_named(method) for method in default_methods(len(ids), checkpoint.causal)]
+    progress(f"Loading {checkpoint.name}")
+    loaded = checkpoint.load(device, dtype)
+    if checkpoint.causal and loaded.has_head:
+        task = quality.next_tokens(ids)
+    else:
+        masks = loaded.has_head and not checkpoint.causal
+        task = quality.masked_tokens(ids, checkpoint.tokenizer.mask_token_id if masks else None)
+    return Comparison(
+        model=checkpoint.name,
+        causal=checkpoint.causal,
+        text=source.name,
+        tokens=len(ids),
+        dtype=str(loaded.model.dtype).removeprefix("torch."),
+        environment=environment(device),
+        results=measure_rows(loaded, task, named, progress),
+    )
+
+
+def default_methods(length: int, causal: bool) -> list[str]:
+    """The model's own mask, then patterns whose windows span an eighth of the input."""
+    span = length // 8
+    if causal:
+        window = f"Window({span - 1}, 0)"
+        return ["Causal()", f"Sinks(4) | {window}", window, f"sparse_transformer({max(span // 8, 2)})"]
+    side = span // 2
+    return ["Full()", f"Window({side}, {side})", f"longformer({2 * side}, [0])", f"bigbird({max(span // 8, 1)})"]
+
+
+def _named(method: str | Pattern) -> tuple[str, Pattern]:
+    return (method, parse(method)) if isinstance(method, str) else (repr(method), method)
+
+
+def _chosen_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
+    if dtype is None:
+        return torch.float32 if device.type == "cpu" else None
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}, not {name!r}")
+    return DTYPES[name]
+
+
+def _input(checkpoint: "Checkpoint", text: Text, tokens: int | None) -> list[int]:
+    most = checkpoint.most_tokens
+    if tokens and most and tokens > most:
+        raise ValueError(f"{checkpoint.name} takes at most {most:,} tokens, not {tokens:,}")
+    ids = text.tokens(checkpoint.encode, tokens or min(DEFAULT_TOKENS, most or DEFAULT_TOKENS))
+    if len(ids) < (needed := tokens or FEWEST_TOKENS):
+        raise ValueError(f"{text.name} is too short: it gives {len(ids):,} of the {needed:,} tokens needed")
+    return ids

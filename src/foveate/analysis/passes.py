@@ -1,0 +1,78 @@
+"""One pass of a model over its input, with the time and the memory that it takes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from foveate import hf
+from foveate.analysis.measuring import Stopwatch, peak_bytes, timed
+from foveate.hf.heads import SplitModel
+from foveate.hf.watching import around_attention
+from foveate.patterns import Pattern
+
+WARM_LAYERS = 2
+LONG_PASS = 2.0  # seconds
+REPEATS = 3
+
+
+class Times(NamedTuple):
+    seconds: float
+    attention_seconds: float
+
+
+class Pass(NamedTuple):
+    hidden: Tensor
+    times: Times
+    peak_bytes: int
+
+
+class _Warm(Exception):
+    """Ends a pass early."""
+
+
+@contextmanager
+def switched(model: SplitModel, method: Pattern) -> Iterator[None]:
+    hf.apply(model.model, method)
+    try:
+        yield
+    finally:
+        hf.remove(model.model)
+
+
+def warm_up(model: SplitModel, tokens: Tensor) -> None:
+    """Run the first layers at full length. That makes the plan, compiles the kernels and shows most faults."""
+    calls = count(1)
+
+    def attend(call: Callable[[], Any]) -> Any:
+        result = call()
+        if next(calls) == WARM_LAYERS:
+            raise _Warm
+        return result
+
+    with around_attention(attend), suppress(_Warm):
+        model.hidden_states(tokens)
+
+
+def first_pass(model: SplitModel, tokens: Tensor) -> Pass:
+    outcomes: list[tuple[Tensor, Times]] = []
+    peak = peak_bytes(lambda: outcomes.append(_timed_pass(model, tokens)), tokens.device)
+    return Pass(*outcomes[0], peak)
+
+
+def needs_repeats(first: Pass) -> bool:
+    """A long pass on a CPU is steady at once. A short one is not, and a GPU spends its first in reserving memory."""
+    return first.hidden.is_cuda or first.times.seconds < LONG_PASS
+
+
+def median_times(model: SplitModel, tokens: Tensor) -> Times:
+    return sorted(_timed_pass(model, tokens)[1] for _ in range(REPEATS))[REPEATS // 2]
+
+
+def _timed_pass(model: SplitModel, tokens: Tensor) -> tuple[Tensor, Times]:
+    attention = Stopwatch(tokens.device)
+    with around_attention(attention.time):
+        hidden, seconds = timed(lambda: model.hidden_states(tokens), tokens.device)
+    return hidden, Times(seconds, attention.seconds())

@@ -1,0 +1,68 @@
+"""`foveate compare`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from rich.table import Table
+from typer import Option
+
+from foveate import analysis
+from foveate.analysis.comparing import DEFAULT_MODEL
+from foveate.analysis.labels import one_line
+from foveate.cli import printing
+
+
+def compare(
+    model: Annotated[str, Option(metavar="NAME", help="A causal model or an encoder: a hub name or a folder.")] = (
+        DEFAULT_MODEL
+    ),
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="A UTF-8 text. By default, Python's reference manual.")
+    ] = None,
+    tokens: Annotated[
+        int | None, Option(metavar="N", help="The input's length. By default 8192, if the model and the text allow.")
+    ] = None,
+    method: Annotated[
+        list[str] | None,
+        Option(metavar="SPEC", help="A method such as 'Sinks(4) | Window(1023, 0)'. Repeat it for more rows."),
+    ] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        Option(metavar="NAME", help="float32, bfloat16 or float16. By default float32, or on a GPU the checkpoint's."),
+    ] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the table, as .png, .svg or .pdf.")] = None,
+    json: Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")] = False,
+) -> None:
+    """Measure a model's time, memory and quality under each method.
+
+    The model reads a text with its own attention, then with each method intersected with its own mask.
+    """
+    if plot:
+        from foveate.analysis import plotting
+
+        plotting.check_path(plot)
+    with printing.progress() as progress:
+        comparison = analysis.compare(
+            model, method or (), text=text, tokens=tokens, device=device, dtype=dtype, progress=progress
+        )
+    if json:
+        printing.print_json(asdict(comparison))
+    else:
+        printing.console().print(comparison.title(), "", _table(comparison), sep="\n")
+    if plot:
+        plotting.plot(comparison, plot)
+    if failures := [f"{row.method} failed: {row.error}" for row in comparison.results if row.error]:
+        raise ValueError("; ".join(failures))
+
+
+def _table(comparison: analysis.Comparison) -> Table:
+    columns = comparison.columns()
+    table = printing.table("method", *(column.heading for column in columns))
+    for row in comparison.results:
+        cells = ["failed"] if row.error else [column.show(getattr(row, column.field)) for column in columns]
+        table.add_row(one_line(row.method), *cells)
+    return table

@@ -1,0 +1,126 @@
+"""Text models from a hub name or a folder. No code that comes with a checkpoint is ever run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging
+
+from foveate.hf.heads import SplitModel
+from foveate.hf.layers import check_switchable
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What is known of a model before its weights are fetched, which is enough to refuse most bad requests."""
+
+    name: str
+    tokenizer: PreTrainedTokenizerBase
+    outline: PreTrainedModel  # the model with no weights, on the meta device
+    causal: bool
+
+    @classmethod
+    def find(cls, name: str) -> "Checkpoint":
+        with _reading(name):
+            config = _config(name)
+            builder, causal = _kind(config)
+            with torch.device("meta"):
+                outline = builder.from_config(config, attn_implementation="eager", trust_remote_code=False)
+            if outline.main_input_name != "input_ids":
+                raise ValueError(f"{config.model_type} is not a text model")
+            check_switchable(outline)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, truncation_side="right", trust_remote_code=False
+            )
+            # Without its files, transformers builds a tokenizer that knows only the special tokens.
+            if len(tokenizer) <= len(tokenizer.all_special_ids):
+                raise ValueError("it has no tokenizer files")
+        return cls(name, tokenizer, outline, causal)
+
+    @property
+    def most_tokens(self) -> int | None:
+        """The longest input that the model takes, if it states one."""
+        for name, module in self.outline.named_modules():
+            # RoBERTa and its kin count positions from after the padding token's.
+            if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+                return module.num_embeddings - module.padding_idx - 1
+        return getattr(self.outline.config.get_text_config(), "max_position_embeddings", None)
+
+    def encode(self, text: str, most: int) -> list[int]:
+        """The first tokens of `text`, between the model's own marks. A mark that the text spells out stays text."""
+        ids = self.tokenizer(text, truncation=True, max_length=most, split_special_tokens=True)["input_ids"]
+        if max(ids, default=0) >= (known := self.outline.config.get_text_config().vocab_size):
+            raise ValueError(f"the tokenizer of {self.name!r} gives token {max(ids):,}, but the model knows {known:,}")
+        return ids
+
+    def load(self, device: torch.device, dtype: torch.dtype | None) -> SplitModel:
+        """The model, in the checkpoint's dtype unless one is given."""
+        # SDPA has no soft cap, so such a model is itself only with eager attention.
+        capped = getattr(self.outline.config.get_text_config(), "attn_logit_softcapping", None) is not None
+        with _reading(self.name):
+            builder: Any = type(self.outline)
+            model, report = builder.from_pretrained(
+                self.name,
+                dtype=dtype or "auto",
+                attn_implementation="sdpa" if self.outline._supports_sdpa and not capped else "eager",
+                output_loading_info=True,
+            )
+            split = SplitModel(model.to(device).eval())
+            # What the checkpoint lacks is left random. Nothing here reads a pooler.
+            random = sorted(key for key in report["missing_keys"] if "pooler" not in key)
+            if lacking := [key for key in random if key.startswith(split.body_prefix)]:
+                raise ValueError(f"it lacks {len(lacking)} of the model's weights, such as {lacking[0]}")
+        split.has_head &= not random
+        return split
+
+
+def _config(name: str) -> PreTrainedConfig:
+    path = Path(name)
+    if path.is_file():
+        raise ValueError("it is a file: give the folder that holds config.json")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise ValueError("the folder has no config.json")
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        if path.is_dir():
+            raise
+        raise ValueError(f"there is no such folder, and the hub did not supply it ({_first_line(error)})") from error
+
+
+def _kind(config: PreTrainedConfig) -> tuple[Any, bool]:
+    """The class that builds the model with its language head, if it has one, and whether the model is causal."""
+    if config.is_encoder_decoder:
+        raise ValueError(f"{config.model_type} is an encoder-decoder, not a causal model or an encoder")
+    # BERT is listed as causal too, since it can be configured as a decoder.
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        return transformers.AutoModelForMaskedLM, False
+    # Embedding models are often decoders with the causal mask taken away.
+    two_way = getattr(config, "use_bidirectional_attention", None) is True or not getattr(config, "is_causal", True)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not two_way:
+        return transformers.AutoModelForCausalLM, True
+    return transformers.AutoModel, False
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    """Hold back transformers' reports and bars, and turn whatever its many file readers raise into one error."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.log_levels["critical"])
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"cannot use the model {name!r}: {_first_line(error)}") from error
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
