@@ -1,0 +1,76 @@
+"""The ladder: foveate beside its peers, row by row, with the distance to what the hardware could do."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from foveate.analysis.bench.extremes import EXTREMES
+from foveate.analysis.bench.floor import Rates, visible_pairs
+from foveate.analysis.bench.ladder import ROWS, make_row
+from foveate.analysis.bench.race import Entry, Race
+from foveate.analysis.measuring import environment, usable_device
+
+SHORTEST, LONGEST = 128, 2**17
+LONGEST_WITH_MASKS = 32768  # a dense mask of this length takes 4 GiB
+GENERAL_PEERS = ("FlexAttention", "masked SDPA")  # those that take any pattern
+
+
+def bench(
+    names: Sequence[str] = (),
+    *,
+    device: str | None = None,
+    length: int | None = None,
+    random_shapes: int | None = None,
+    backward: bool = True,
+    peers: bool = True,
+    progress: Callable[[str], None] = lambda doing: None,
+) -> dict[str, Any]:
+    """Run the named rows, or all of them. The result is what `foveate bench --json` prints."""
+    place, names = usable_device(device), list(dict.fromkeys(names or [*ROWS, *EXTREMES]))
+    dtype = torch.float32 if place.type == "cpu" else torch.bfloat16
+    for name in names:
+        if name not in ROWS and name not in EXTREMES:
+            raise ValueError(f"unknown row {name!r}: choose from {', '.join([*ROWS, *EXTREMES])}")
+    longest = LONGEST_WITH_MASKS if peers and place.type == "cpu" else LONGEST
+    if length is not None and not SHORTEST <= length <= longest:
+        raise ValueError(f"the length must be from {SHORTEST} to {longest:,}, not {length:,}")
+
+    rates, rows = Rates.measure(place, dtype), []
+    for row in [make_row(name, place, random_shapes, length) for name in names if name in ROWS]:
+        race, pairs = Race(row, place, dtype, peers), visible_pairs(row, place)
+        result = {"row": row.name, "method": repr(row.pattern), "dense": row.is_dense, **row.size._asdict()}
+        for mode in ("forward", "backward") if backward else ("forward",):
+            entries = race.run(mode == "backward", lambda doing: progress(f"{row.name}, {mode}: {doing}"))  # noqa: B023
+            result[mode] = _standings(entries, rates.floor(row, pairs, dtype, mode == "backward"))
+        rows.append(result | {"pairs": pairs})
+    report = {"environment": environment(place), "dtype": str(dtype).removeprefix("torch."), "rates": rates._asdict()}
+    report |= {"rows": rows, "sparse_geometric_means": _means([row for row in rows if not row["dense"]])}
+    for name in [name for name in EXTREMES if name in names]:
+        progress(name)
+        report[name.replace("-", "_")] = EXTREMES[name](place, dtype)
+    return report
+
+
+def _standings(entries: list[Entry], floor: float) -> dict[str, Any]:
+    ours, *peers = entries
+    assert ours.seconds is not None
+    speedups = {peer.name: peer.seconds / ours.seconds for peer in peers if peer.seconds is not None}
+    return {
+        "foveate": asdict(ours),
+        "peers": [asdict(peer) for peer in peers],
+        "floor_seconds": floor,
+        "speedup": min(speedups.values(), default=None),
+        "speedup_over_general": min((speedups[name] for name in GENERAL_PEERS if name in speedups), default=None),
+    }
+
+
+def _means(rows: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    means: dict[str, dict[str, float]] = {}
+    for mode in ("forward", "backward"):
+        for figure in ("speedup", "speedup_over_general"):
+            if values := [row[mode][figure] for row in rows if row.get(mode, {}).get(figure)]:
+                means.setdefault(mode, {})[figure] = statistics.geometric_mean(values)
+    return means

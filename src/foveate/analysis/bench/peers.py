@@ -1,0 +1,153 @@
+"""The other ways to compute a row, each at its best: what can be prepared before the clock starts, is."""
+
+import importlib
+import itertools
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from foveate.analysis.bench.ladder import PairRule, Row
+
+sdpa = partial(scaled_dot_product_attention, enable_gqa=True)
+
+
+class Packed(NamedTuple):
+    """One step's documents, in the form that each contender wants."""
+
+    lengths: list[int]
+    offsets: Tensor  # (documents + 1,) int32
+    documents: Tensor  # (1, length)
+
+    @staticmethod
+    def of(lengths: list[int], device: torch.device) -> "Packed":
+        offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+        return Packed(lengths, offsets, torch.repeat_interleave(offsets.diff())[None])
+
+    def restrict(self, rule: PairRule) -> PairRule:
+        document = self.documents[0]
+        return lambda i, j: rule(i, j) & (document[i] == document[j])
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, Packed | None], Tensor]
+
+
+class Peer(NamedTuple):
+    name: str
+    setting: str  # of the peers with one name, the fastest counts
+    prepare: Callable[[], Attend]
+
+
+def peers_for(row: Row, device: torch.device, dtype: torch.dtype) -> list[Peer]:
+    blocks = (128, 32) if device.type == "cpu" else (128, 64)
+    peers = [Peer("FlexAttention", f"blocks of {block}", partial(_flex, row, block, device)) for block in blocks]
+    if row.is_dense:
+        backends = {"flash": SDPBackend.FLASH_ATTENTION}
+        backends |= {"cuDNN": SDPBackend.CUDNN_ATTENTION} if device.type == "cuda" else {}
+        peers += [Peer("SDPA", name, partial(_causal_sdpa, backend)) for name, backend in backends.items()]
+    elif device.type == "cpu":
+        peers.append(Peer("masked SDPA", "", partial(_masked_sdpa, row, dtype)))
+        if row.document_lengths:
+            peers.append(Peer("SDPA by document", "", lambda: _sdpa_by_document))
+        for rows in (64, 256, 1024) if row.window else ():
+            peers.append(Peer("SDPA by chunk", f"{rows} rows", partial(_sdpa_by_chunk, row, rows, dtype)))
+    if device.type == "cuda" and (row.window or row.document_lengths):
+        peers.append(Peer("FlashAttention-2", "in PyTorch", partial(_flash_in_pytorch, row)))
+        if find_spec("flash_attn"):
+            peers.append(Peer("FlashAttention-2", "flash-attn", partial(_flash_attn, row)))
+    return peers
+
+
+def _flex(row: Row, block: int, device: torch.device) -> Attend:
+    length, options = row.size.length, None
+    if device.type == "cuda" and block < 128:
+        options = dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), block)
+    # Uncompiled, building the block mask takes seconds and gigabytes.
+    build, attend = (torch.compile(x, dynamic=False, fullgraph=True) for x in (create_block_mask, flex_attention))
+
+    def block_mask(rule: PairRule) -> BlockMask:
+        return build(lambda b, h, i, j: rule(i, j), None, None, length, length, device, block)
+
+    fixed = None if row.document_lengths else block_mask(row.rule)
+
+    def call(q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Any:
+        mask = block_mask(packed.restrict(row.rule)) if packed else fixed
+        return attend(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
+
+    return call
+
+
+def _causal_sdpa(backend: SDPBackend) -> Attend:
+    def call(q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
+        with sdpa_kernel(backend):
+            return sdpa(q, k, v, is_causal=True)
+
+    return call
+
+
+def _masked_sdpa(row: Row, dtype: torch.dtype) -> Attend:
+    index = torch.arange(row.size.length, dtype=torch.int32)
+    fixed = None if row.document_lengths else _additive(row.rule, index, index, dtype)
+    return lambda q, k, v, packed: sdpa(
+        q, k, v, attn_mask=_additive(packed.restrict(row.rule), index, index, dtype) if packed else fixed
+    )
+
+
+def _sdpa_by_document(q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
+    assert packed is not None
+    documents = zip(*(x.split(packed.lengths, 2) for x in (q, k, v)))
+    return torch.cat([sdpa(*document, is_causal=True) for document in documents], 2)
+
+
+def _sdpa_by_chunk(row: Row, rows: int, dtype: torch.dtype) -> Attend:
+    assert row.window is not None
+    (before, after), index = row.window, torch.arange(row.size.length, dtype=torch.int32)
+    # Aligned spans suit the kernel's vectors.
+    spans = [slice(max(0, (top - before) // 16 * 16), top + rows + after) for top in range(0, len(index), rows)]
+    masks = [_additive(row.rule, chunk, index[span], dtype) for chunk, span in zip(index.split(rows), spans)]
+    return lambda q, k, v, packed: torch.cat(
+        [sdpa(chunk, k[:, :, span], v[:, :, span], mask) for chunk, span, mask in zip(q.split(rows, 2), spans, masks)],
+        2,
+    )
+
+
+def _flash_in_pytorch(row: Row) -> Attend:
+    before, after = row.window or (None, None)
+    longest = max(row.document_lengths or [row.size.length])
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None) -> Tensor:
+        arguments = offsets, offsets, longest, longest, 0.0, row.window is None, False
+        return torch.ops.aten._flash_attention_forward(
+            q, k, v, *arguments, window_size_left=before, window_size_right=after
+        )[0]
+
+    return partial(_tokens_first, kernel)
+
+
+def _flash_attn(row: Row) -> Attend:
+    library, longest = importlib.import_module("flash_attn"), max(row.document_lengths or [0])
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None) -> Tensor:
+        if offsets is None:
+            return library.flash_attn_func(q, k, v, window_size=row.window)
+        return library.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, causal=True)
+
+    return partial(_tokens_first, kernel)
+
+
+def _tokens_first(kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
+    """FlashAttention has heads inside tokens, and no batch axis for packed documents."""
+    if packed is None:
+        return kernel(*(x.transpose(1, 2) for x in (q, k, v)), None).transpose(1, 2)
+    return kernel(*(x.squeeze(0).transpose(0, 1) for x in (q, k, v)), packed.offsets).transpose(0, 1)[None]
+
+
+def _additive(rule: PairRule, rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:
+    """SDPA would convert a bool mask to this at every call."""
+    return torch.zeros((), dtype=dtype).where(rule(rows[:, None], columns), -torch.inf)

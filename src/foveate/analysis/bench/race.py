@@ -1,0 +1,128 @@
+"""Time foveate and its peers on one row: on the same inputs, in turns, once their results agree."""
+
+import random
+import statistics
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import foveate
+from foveate.analysis.bench.ladder import Row
+from foveate.analysis.bench.peers import Attend, Packed, Peer, peers_for
+from foveate.analysis.measuring import peak_bytes, timed
+
+ROUNDS = 9
+FEWEST_ROUNDS, PATIENCE = 3, 2.0  # a contender sits out once it has had both these rounds and these seconds
+SHORTEST_SAMPLE = 0.02  # seconds; calls are queued back to back until they take this long
+
+
+@dataclass
+class Entry:
+    """One contender's figures, or why there are none."""
+
+    name: str
+    setting: str = ""
+    seconds: float | None = None
+    first_call_seconds: float | None = None
+    peak_bytes: int | None = None
+    problem: str | None = None
+
+
+@dataclass
+class _Runner:
+    entry: Entry
+    call: Callable[[Packed | None], list[Tensor]]
+    samples: list[float] = field(default_factory=list)
+
+
+class Race:
+    def __init__(self, row: Row, device: torch.device, dtype: torch.dtype, with_peers: bool) -> None:
+        self.row, self.device = row, device
+        batch, heads, kv_heads, length, size = row.size
+        generator = torch.Generator(device).manual_seed(0)
+        *self.inputs, self.d_out = (
+            torch.randn(batch, count, length, size, generator=generator, device=device, dtype=dtype)
+            for count in (heads, kv_heads, kv_heads, heads)
+        )
+        self.peers = peers_for(row, device, dtype) if with_peers else []
+        self.shuffler = random.Random(0)
+        # Compiled peers of earlier rows would count against the limit on recompilation.
+        if with_peers:
+            torch.compiler.reset()
+
+    def run(self, backward: bool, progress: Callable[[str], None]) -> list[Entry]:
+        """foveate's entry, then each peer's at its fastest setting."""
+        packed = self._packing()
+        ours, expected = self._enter(Peer("foveate", "", lambda: self._attend), backward, packed)
+        runners, failed = [ours], []
+        for peer in self.peers:
+            progress(f"{peer.name} {peer.setting}")
+            try:
+                runner, found = self._enter(peer, backward, packed)
+                _check_agreement(found, expected)
+                runners.append(runner)
+            except Exception as error:
+                failed.append(Entry(peer.name, peer.setting, problem=_first_line(error)))
+        progress("timing")
+        for runner in self._fastest_settings(runners):
+            runner.entry.peak_bytes = peak_bytes(partial(runner.call, self._packing()), self.device)
+        entries: dict[str, Entry] = {}
+        for entry in [runner.entry for runner in runners if runner.entry.peak_bytes is not None] + failed:
+            entries.setdefault(entry.name, entry)
+        return list(entries.values())
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
+        return foveate.attention(q, k, v, self.row.pattern, documents=packed.documents if packed else None)
+
+    def _packing(self) -> Packed | None:
+        """The same documents in a new order: no mask can be reused, and every step has the same work."""
+        lengths = self.row.document_lengths
+        return Packed.of(self.shuffler.sample(lengths, len(lengths)), self.device) if lengths else None
+
+    def _enter(self, peer: Peer, backward: bool, packed: Packed | None) -> tuple[_Runner, list[Tensor]]:
+        q, k, v = leaves = [x.detach().requires_grad_(backward) for x in self.inputs]
+
+        def call(attend: Attend, packed: Packed | None) -> list[Tensor]:
+            out = attend(q, k, v, packed)
+            return [out.detach(), *torch.autograd.grad(out, leaves, self.d_out)] if backward else [out]
+
+        with warnings.catch_warnings(action="ignore"):
+            attend, preparing = timed(peer.prepare, self.device)
+            results, seconds = timed(partial(call, attend, packed), self.device)
+        entry = Entry(peer.name, peer.setting, first_call_seconds=preparing + seconds)
+        return _Runner(entry, partial(call, attend)), results
+
+    def _fastest_settings(self, runners: list[_Runner]) -> list[_Runner]:
+        """Time all in turns, so that a change in the machine's speed falls on all alike."""
+        for turn in range(ROUNDS):
+            for runner in runners:
+                if turn < FEWEST_ROUNDS or sum(runner.samples) < PATIENCE:
+                    count = 1 + int(SHORTEST_SAMPLE / min(runner.samples, default=1))
+                    steps = partial(_repeat, runner.call, [self._packing() for _ in range(count)])
+                    runner.samples.append(timed(steps, self.device)[1] / count)
+        fastest: dict[str, _Runner] = {}
+        for runner in sorted(runners, key=lambda runner: statistics.median(runner.samples)):
+            runner.entry.seconds = statistics.median(runner.samples)
+            fastest.setdefault(runner.entry.name, runner)
+        return list(fastest.values())
+
+
+def _repeat(call: Callable[[Packed | None], object], packings: list[Packed | None]) -> None:
+    for packed in packings:
+        call(packed)
+
+
+def _check_agreement(found: list[Tensor], expected: list[Tensor]) -> None:
+    limit = 1e-4 if expected[0].dtype == torch.float32 else 2e-2
+    for theirs, ours in zip(found, expected):
+        error = float((theirs - ours).norm(dtype=torch.float32) / ours.norm(dtype=torch.float32))
+        if not error <= limit:
+            raise ArithmeticError(f"its result and foveate's differ, by {error:.1e} of their norm")
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]

@@ -1,0 +1,109 @@
+"""`foveate bench`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.table import Column, Table
+
+from foveate.analysis import labels
+from foveate.cli import printing
+
+MODES = {"forward": "Forward", "backward": "Forward and backward"}
+
+
+def bench(
+    rows: Annotated[
+        list[str] | None,
+        typer.Argument(help="Rows of the ladder, or small-calls, planning and growth. By default, all of them."),
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")] = None,
+    tokens: Annotated[int | None, typer.Option(help="Run every row at this length.")] = None,
+    random_shapes: Annotated[
+        int | None, typer.Option(metavar="SEED", help="Redraw lengths, head counts and pattern sizes.")
+    ] = None,
+    backward: Annotated[bool, typer.Option(help="Also time forward and backward together.")] = True,
+    peers: Annotated[bool, typer.Option(help="Time the peers too, which takes most of the run.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the tables.")] = False,
+) -> None:
+    """Time foveate beside FlexAttention, SDPA and FlashAttention."""
+    from foveate.analysis import bench as ladder
+
+    with printing.progress() as progress:
+        options = {"length": tokens, "random_shapes": random_shapes, "backward": backward, "peers": peers}
+        report = ladder.bench(rows or (), device=device, progress=progress, **options)  # type: ignore[arg-type]
+    if as_json:
+        printing.print_json(report)
+        return
+    console = printing.console()
+    console.print(f"{labels.machine(report['environment'])}, {report['dtype']}")
+    for part in (*_ladder(report), *_extremes(report)):
+        console.print(part)
+
+
+def _ladder(report: dict[str, Any]) -> Iterator[Table | str]:
+    for mode, title in MODES.items():
+        if not (rows := [row for row in report["rows"] if mode in row]):
+            continue
+        yield f"\n{title}"
+        table = _table("row", "ms", "first ms", "MiB", "× floor", "<peer", "its ms", "its MiB", "speed-up")
+        problems: dict[str, list[str]] = {}
+        for row in rows:
+            ours, peers, floor = (row[mode][part] for part in ("foveate", "peers", "floor_seconds"))
+            cells = [row["row"], _ms(ours["seconds"]), _ms(ours["first_call_seconds"]), _mib(ours["peak_bytes"])]
+            cells.append(f"{ours['seconds'] / floor:.1f}")
+            lines = [
+                [
+                    peer["name"],
+                    _ms(peer["seconds"]),
+                    _mib(peer["peak_bytes"]),
+                    f"{peer['seconds'] / ours['seconds']:.2f}×",
+                ]
+                for peer in sorted((peer for peer in peers if peer["seconds"]), key=lambda peer: peer["seconds"])
+            ]
+            for number, line in enumerate(lines or [[]]):
+                table.add_row(*([""] * len(cells) if number else cells), *line)
+            for peer in (peer for peer in peers if peer["problem"]):
+                problems.setdefault(f"{peer['name']} cannot run {{}}: {peer['problem']}", []).append(row["row"])
+        yield table
+        against = {"speedup": "the fastest peer", "speedup_over_general": "FlexAttention or masked SDPA"}
+        for figure, mean in report["sparse_geometric_means"].get(mode, {}).items():
+            yield f"Sparse rows, geometric mean: {mean:.2f}× {against[figure]}"
+        for problem, names in problems.items():
+            yield labels.one_line(problem.replace("{}", "any row" if len(names) == len(rows) else ", ".join(names), 1))
+
+
+def _extremes(report: dict[str, Any]) -> Iterator[Table | str]:
+    if found := report.get("small_calls"):
+        yield f"\nCalls at {found[0]['tokens']} tokens"
+        table = _table("method", "µs", "SDPA's µs")
+        for row in found:
+            table.add_row(row["method"], f"{row['seconds'] * 1e6:.0f}", f"{row['sdpa_seconds'] * 1e6:.0f}")
+        yield table
+    if found := report.get("planning"):
+        yield f"\nPlanning {found[0]['tokens']:,} tokens"
+        table = _table("method", "ms", "MiB")
+        for row in found:
+            table.add_row(row["method"], _ms(row["seconds"]), _mib(row["peak_bytes"]))
+        yield table
+    if found := report.get("growth"):
+        yield "\nGrowth from {:,} to {:,} tokens, forward and backward".format(*found[0]["tokens"])
+        table = _table("method", *(factors := ("pairs", "time", "memory")))
+        for row in found:
+            table.add_row(row["method"], *(f"{row[factor]:.1f}×" for factor in factors))
+        yield table
+
+
+def _table(first: str, *others: str) -> Table:
+    """Figures stand to the right, but for a column whose name starts with `<`."""
+    columns = (Column(name.lstrip("<"), justify="left" if name[0] == "<" else "right") for name in others)
+    return Table(first, *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{3 if seconds < 1e-2 else 1 if seconds < 1 else 0}f}"
+
+
+def _mib(count: int) -> str:
+    return f"{count / 2**20:,.0f}"
