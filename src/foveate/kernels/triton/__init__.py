@@ -1,0 +1,83 @@
+"""The back end for NVIDIA GPUs: one launch of a Triton kernel for each pass of a plan, and no wait for the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from foveate.kernels.scoring import Scoring
+from foveate.kernels.tensors import empty_like
+from foveate.kernels.triton import kernels
+from foveate.kernels.triton.kernels import Statistics
+from foveate.kernels.triton.launch import launch
+from foveate.kernels.triton.scores import score_of
+from foveate.kernels.triton.settings import tiling_for
+from foveate.kernels.triton.vectors import vectors_of
+from foveate.kernels.triton.walk import Grid, route_of
+from foveate.planning import TILE, ListedPass, Pass, Plan
+
+NEEDS_TRANSPOSED = True
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    out, lse = empty_like(q, v.shape[3], _carried(q.dtype, plan)), q.new_empty(q.shape[:3], dtype=torch.float32)
+    _run(kernels.forward, plan.passes, (q, k, v, out), Statistics(lse), scoring)
+    return out.to(q.dtype), lse
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    plan: Plan,
+    scoring: Scoring,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    d_q, d_k, d_v = (empty_like(x, x.shape[3], _carried(q.dtype, plan)) for x in (q, k, v))
+    shifts = lse.new_empty(*lse.shape, 2)
+    statistics = Statistics(lse.contiguous(), None if d_lse is None else d_lse.contiguous(), shifts)
+    _run(kernels.query_gradient, plan.passes, (q, k, v, out, d_out, d_q), statistics, scoring)
+    _run(kernels.key_value_gradient, plan.transposed, (q, k, v, d_out, d_k, d_v), Statistics(None, shifts=shifts), scoring)
+    return d_q.to(q.dtype), d_k.to(q.dtype), d_v.to(q.dtype), shifts[..., 1]
+
+
+def computed_pairs(plan: Plan, head_size: int, dtype: torch.dtype, device: torch.device) -> int:
+    batch, heads, q_len, _ = plan.shape
+    total = 0
+    for one in plan.passes:
+        height, width = tiling_for("forward", one, head_size, head_size, 1, dtype, device)[:2]
+        if isinstance(one, ListedPass):
+            columns = (one.spans[..., 2] - one.spans[..., 0]) * TILE
+            columns = columns.repeat_interleave(TILE // height, 2)[..., : -(-q_len // height)]
+        else:
+            start, stop = pad(one.bounds, (0, -q_len % height)).unflatten(3, (-1, height)).unbind(2)
+            hull = stop.where(start < stop, 0).amax(3) - start.where(start < stop, 2**30).amin(3)
+            columns = (-(-hull.clamp(min=0) // width) * width).sum(1, keepdim=True)
+        total += height * int(columns.expand(batch, heads, -1).sum())
+    return total
+
+
+def _carried(dtype: torch.dtype, plan: Plan) -> torch.dtype:
+    """The dtype in which passes hand on a result.
+
+    Two passes round it once more than one does, which is less than the weights are rounded and spares a float32 copy
+    of every result. With more passes the error would grow.
+    """
+    return dtype if len(plan.passes) <= 2 else torch.float32
+
+
+def _run(kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], statistics: Statistics, scoring: Scoring) -> None:
+    q, k, v = tensors[:3]
+    (batch, heads, rows, size), (_, kv_heads, columns, value_size) = q.shape, v.shape
+    group, device = heads // kv_heads, q.device
+    if kernel is kernels.key_value_gradient:
+        heads, rows, columns = kv_heads, columns, rows
+    shared = *map(vectors_of, tensors), statistics, score_of(scoring)
+    for number, one in enumerate(passes):
+        tiling = tiling_for(kernel.__name__, one, size, value_size, group, q.dtype, device)
+        arguments = *shared, Grid(batch, heads, rows, columns, number), route_of(one)
+        launch(kernel, batch * heads * -(-rows // tiling.height), arguments, tiling, device)

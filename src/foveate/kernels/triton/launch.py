@@ -1,0 +1,45 @@
+"""Launch a kernel that is compiled for the types of its arguments, and never for their values.
+
+Triton's own look-up compiles anew when an integer becomes 1, a multiple of 16 or too large for 32 bits, and when a
+pointer's alignment changes; inside tuples, `do_not_specialize` does not stop it. So a kernel is compiled once for
+stand-ins that have no such property, and then called directly, which also takes less of the host's time.
+"""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from foveate.kernels.triton.settings import Tiling
+from foveate.kernels.triton.vectors import Vectors
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def launch(kernel: Any, programs: int, arguments: tuple[Any, ...], tiling: Tiling, device: torch.device) -> None:
+    """`arguments` are flat named tuples, whose integer fields are annotated `tl.int32` or `tl.int64`."""
+    key = kernel.fn, tiling, device, *[getattr(x, "dtype", x is None) for fields in arguments for x in fields]
+    # Triton loads and launches on the current device. The index -1, of the interpreter's tensors, changes nothing.
+    with torch.cuda.device(-1 if device.index is None else device.index):
+        compiled = _compiled.get(key)
+        if compiled is None:
+            compiled = _compiled[key] = _compile(kernel, arguments, tiling)
+        compiled[programs, 1, 1](*arguments, tiling)
+
+
+def _compile(kernel: Any, arguments: tuple[Any, ...], tiling: Tiling) -> Any:
+    stand_ins = [fields._make(_stand_in(fields, name) for name in fields._fields) for fields in arguments]
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
+    # The interpreter has nothing to compile.
+    return kernel.warmup(*stand_ins, tiling, grid=(1,), **options) or kernel
+
+
+def _stand_in(fields: Any, name: str) -> Any:
+    value = getattr(fields, name)
+    if isinstance(value, torch.Tensor):
+        # Only `Vectors` promise an aligned pointer.
+        return value if isinstance(fields, Vectors) else torch.empty(2, dtype=value.dtype, device="cpu")[1:]
+    annotation = type(fields).__annotations__[name]
+    if isinstance(annotation, tl.dtype):
+        return 2**32 + 3 if annotation == tl.int64 else 3
+    return None if value is None else float(value)
