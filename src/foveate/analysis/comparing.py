@@ -78,13 +78,11 @@ def compare(
 
 
 def default_methods(length: int, causal: bool) -> list[str]:
-    """The model's own mask, then patterns whose windows span an eighth of the input."""
+    """The model's own mask, then two patterns whose sizes follow the length."""
     span = length // 8
     if causal:
-        window = f"Window({span - 1}, 0)"
-        return ["Causal()", f"Sinks(4) | {window}", window, f"sparse_transformer({max(span // 8, 2)})"]
-    side = span // 2
-    return ["Full()", f"Window({side}, {side})", f"longformer({2 * side}, [0])", f"bigbird({max(span // 8, 1)})"]
+        return ["Causal()", f"Sinks(4) | Window({span - 1}, 0)", f"sparse_transformer({max(span // 8, 2)})"]
+    return ["Full()", f"longformer({span // 2 * 2}, [0])", f"bigbird({max(span // 8, 1)})"]
 
 
 def _named(method: str | Pattern) -> tuple[str, Pattern]:

@@ -18,15 +18,12 @@ LONG_PASS = 2.0  # seconds
 REPEATS = 3
 
 
-class Times(NamedTuple):
-    seconds: float
-    attention_seconds: float
-
-
 class Pass(NamedTuple):
     hidden: Tensor
-    times: Times
+    seconds: float
+    attention_seconds: float
     peak_bytes: int
+    repeated: bool  # the times are the median of further passes
 
 
 class _Warm(Exception):
@@ -56,23 +53,20 @@ def warm_up(model: SplitModel, tokens: Tensor) -> None:
         model.hidden_states(tokens)
 
 
-def first_pass(model: SplitModel, tokens: Tensor) -> Pass:
-    outcomes: list[tuple[Tensor, Times]] = []
-    peak = peak_bytes(lambda: outcomes.append(_timed_pass(model, tokens)), tokens.device)
-    return Pass(*outcomes[0], peak)
+def measure(model: SplitModel, tokens: Tensor, like: Pass | None = None) -> Pass:
+    """Measure a pass, in the same way as the one that it is to be compared with."""
+    first: list[tuple[Tensor, float, float]] = []
+    peak = peak_bytes(lambda: first.append(_timed_pass(model, tokens)), tokens.device)
+    [(hidden, seconds, attention_seconds)] = first
+    # A long pass on a CPU is steady at once. A short one is not, and a GPU spends its first in reserving memory.
+    repeated = like.repeated if like else tokens.is_cuda or seconds < LONG_PASS
+    if repeated:
+        seconds, attention_seconds = sorted(_timed_pass(model, tokens)[1:] for _ in range(REPEATS))[REPEATS // 2]
+    return Pass(hidden, seconds, attention_seconds, peak, repeated)
 
 
-def needs_repeats(first: Pass) -> bool:
-    """A long pass on a CPU is steady at once. A short one is not, and a GPU spends its first in reserving memory."""
-    return first.hidden.is_cuda or first.times.seconds < LONG_PASS
-
-
-def median_times(model: SplitModel, tokens: Tensor) -> Times:
-    return sorted(_timed_pass(model, tokens)[1] for _ in range(REPEATS))[REPEATS // 2]
-
-
-def _timed_pass(model: SplitModel, tokens: Tensor) -> tuple[Tensor, Times]:
+def _timed_pass(model: SplitModel, tokens: Tensor) -> tuple[Tensor, float, float]:
     attention = Stopwatch(tokens.device)
     with around_attention(attention.time):
         hidden, seconds = timed(lambda: model.hidden_states(tokens), tokens.device)
-    return hidden, Times(seconds, attention.seconds())
+    return hidden, seconds, attention.seconds()

@@ -63,18 +63,19 @@ def score(task: Task, head: Callable[[Tensor], Tensor], hidden: Tensor, own: Ten
     """`loss`, `kl` and `recall` from a method's last hidden states and the model's own, where the task gives them."""
     if not len(task.positions):
         return {}
+    differs = not torch.equal(hidden, own)
     losses, divergences, hits = [], [], []
     for positions, targets in zip(task.positions.split(LOGIT_ROWS), task.targets.to(own.device).split(LOGIT_ROWS)):
         log_shares = head(hidden[positions]).log_softmax(-1, dtype=torch.float32)
         losses.append(torch.nn.functional.nll_loss(log_shares, targets, reduction="none"))
-        hits.append(log_shares.argmax(-1) == targets)
-        if hidden is not own:
+        hits.append(torch.where(losses[-1].isnan(), torch.nan, log_shares.argmax(-1) == targets))
+        if differs:
             own_log_shares = head(own[positions]).log_softmax(-1, dtype=torch.float32)
             divergences.append(torch.linalg.vecdot(own_log_shares.exp(), own_log_shares - log_shares))
     scores: Scores = {
         "loss": float(torch.cat(losses).mean()),
         # Rounding can take the divergence of equal distributions just below zero.
-        "kl": float(torch.cat(divergences).mean().clamp(min=0)) if divergences else 0.0,
+        "kl": float(torch.cat(divergences).mean().clamp(min=0)) if differs else 0.0,
     }
     if task.recalled.any():
         scores["recall"] = float(torch.cat(hits).cpu()[task.recalled].double().mean())

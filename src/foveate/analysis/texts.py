@@ -47,7 +47,7 @@ def _file_pieces(path: Path) -> Iterator[str]:
         with path.open(encoding="utf-8-sig") as file:
             for piece in _pieces(file):
                 if "\0" in piece:
-                    raise UnicodeError
+                    raise ValueError(f"{path} is not UTF-8 text: it holds a NUL character")
                 yield piece
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text: give a text file saved as UTF-8") from None

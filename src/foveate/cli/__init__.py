@@ -11,6 +11,7 @@ NEEDS_EXTRA = "the command line needs {}: install it with pip install 'foveate[h
 try:
     import typer
 
+    from foveate.cli.bench import bench
     from foveate.cli.compare import compare
 except ModuleNotFoundError as error:
     sys.exit(f"foveate: {NEEDS_EXTRA.format(error.name)}")
@@ -22,6 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(compare)
+app.command()(bench)
 
 
 @app.callback(invoke_without_command=True)

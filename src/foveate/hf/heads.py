@@ -26,10 +26,12 @@ class SplitModel:
         ]
         self._any_tokens = torch.zeros(1, 2, dtype=torch.long, device=model.device)
         with torch.inference_mode():
-            output = model(input_ids=self._any_tokens, return_dict=True)
+            output = model(input_ids=self._any_tokens, use_cache=False, return_dict=True)
         for hook in hooks:
             hook.remove()
         self.has_head = "logits" in output
+        if self.has_head and not finished:
+            raise ValueError(f"the head of {type(model).__name__} cannot be run apart from its body")
         # The body is the inner model that finishes last. It is not always `base_model`: OPT's head goes around that.
         name, self._body, self._output = finished[-1] if self.has_head else ("", model, output)
         self.body_prefix = name and f"{name}."

@@ -1,5 +1,6 @@
 """Text models from a hub name or a folder. No code that comes with a checkpoint is ever run."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import logging
+from transformers.utils.logging import set_tqdm_hook
 
 from foveate.hf.heads import SplitModel
 from foveate.hf.layers import check_switchable
@@ -110,16 +111,16 @@ def _kind(config: PreTrainedConfig) -> tuple[Any, bool]:
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
     """Hold back transformers' reports and bars, and turn whatever its many file readers raise into one error."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.log_levels["critical"])
-    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.ERROR))
+    hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     except Exception as error:
         raise ValueError(f"cannot use the model {name!r}: {_first_line(error)}") from error
     finally:
-        logging.set_tqdm_hook(hook)
-        logging.set_verbosity(verbosity)
+        set_tqdm_hook(hook)
+        logging.disable(disabled)
 
 
 def _first_line(error: Exception) -> str:
