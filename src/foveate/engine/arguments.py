@@ -117,7 +117,8 @@ def checked_scoring(
 
 
 def _number(name: str, value: float) -> float:
-    if isinstance(value, Tensor | str) or not hasattr(value, "__float__"):
+    # `torch.compile(dynamic=True)` makes a float symbolic, and cannot look up its attributes.
+    if not isinstance(value, int | float) and (isinstance(value, Tensor | str) or not hasattr(value, "__float__")):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, not {value}")
