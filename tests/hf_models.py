@@ -1,5 +1,8 @@
 """Tiny transformers models with random weights, and batches for them."""
 
+# Configs read best as keywords.
+# ruff: noqa: C408
+
 import copy
 
 import torch
@@ -15,14 +18,14 @@ _COMMON = dict(
     # Weights this large make attention sharp, so that a wrong key shows.
     initializer_range=0.2,
 )  # fmt: skip
-_GROUPED = dict(intermediate_size=48, num_key_value_heads=2, head_dim=8)
-_MIXED = dict(_GROUPED, sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
+GROUPED = dict(intermediate_size=48, num_key_value_heads=2, head_dim=8)
+_MIXED = dict(GROUPED, sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
 DECODERS = {
     "gpt2": dict(attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0, scale_attn_by_inverse_layer_idx=True),
-    "llama": _GROUPED,
-    "mistral": dict(_GROUPED, sliding_window=WINDOW),
+    "llama": GROUPED,
+    "mistral": dict(GROUPED, sliding_window=WINDOW),
     "qwen2": dict(_MIXED, use_sliding_window=True),
-    "qwen3": _GROUPED,
+    "qwen3": GROUPED,
     "gemma2": dict(_MIXED, attn_logit_softcapping=1.5, query_pre_attn_scalar=4),
     "gemma3_text": dict(_MIXED, query_pre_attn_scalar=4),
     "gpt_oss": dict(

@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from hf_models import DECODERS, FAMILIES, WINDOW, assert_same, build, padding, pair, restarting_positions, tokens
+from hf_models import (
+    DECODERS,
+    FAMILIES,
+    GROUPED,
+    WINDOW,
+    assert_same,
+    build,
+    padding,
+    pair,
+    restarting_positions,
+    tokens,
+)
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, DynamicCache, StaticCache
 from transformers.masking_utils import create_causal_mask
 
@@ -90,6 +101,17 @@ def test_a_cache_fed_by_hand_with_no_mask(family, static):
     assert_same(torch.cat(pieces, 1), own(ids).logits)
 
 
+@torch.no_grad()
+def test_nan_in_the_unused_slots_of_a_static_cache_has_no_effect():
+    own, switched = pair("llama")
+    ids, cache = tokens(2, 9), StaticCache(own.config, max_cache_len=16)
+    switched(ids[:, :5], past_key_values=cache)
+    for layer in cache.layers:
+        layer.keys[:, :, 5:] = layer.values[:, :, 5:] = torch.nan
+    pieces = [switched(piece, past_key_values=cache).logits for piece in ids[:, 5:].split([1, 3], 1)]
+    assert_same(torch.cat(pieces, 1), own(ids).logits[:, 5:])
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bert", "modernbert"])
 def test_cumulative_lengths_separate_documents(family):
     own, switched = pair(family)
@@ -99,6 +121,16 @@ def test_cumulative_lengths_separate_documents(family):
         ids, position_ids=restarting_positions(lengths), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets.clone()
     )
     assert_same(packed.logits, torch.cat([own(piece).logits for piece in ids.split(lengths, 1)], 1))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "modernbert"])
+def test_a_layer_called_with_no_mask_keeps_its_causality_and_window(family):
+    own, switched = pair(family)
+    for layer in switched.modules():
+        if hasattr(layer, "is_causal"):
+            layer.register_forward_pre_hook(lambda _, x, named: (x, named | {"attention_mask": None}), with_kwargs=True)
+    ids = tokens(2, 20)
+    assert_same(switched(ids).logits, own(ids).logits)
 
 
 @pytest.mark.parametrize("hidden", [None, -torch.inf, torch.finfo(torch.float32).min, -1e4])
@@ -140,7 +172,7 @@ def test_a_decoder_made_bidirectional(family, changes):
 
 
 def test_a_model_with_chunks_of_its_own():
-    sizes = dict(intermediate_size=48, intermediate_size_mlp=48, num_key_value_heads=2, head_dim=8, moe_layers=[])
+    sizes = dict(GROUPED, intermediate_size_mlp=48, moe_layers=[])
     own, switched = pair("llama4_text", attention_chunk_size=5, no_rope_layers=[1, 0], **sizes)
     inputs = {"input_ids": tokens(2, 13), "attention_mask": padding("left", [13, 10]), "max_new_tokens": 8}
     assert torch.equal(switched.generate(**inputs), own.generate(**inputs))

@@ -8,14 +8,15 @@ from transformers.utils.output_capturing import _active_collector
 
 from foveate import engine
 from foveate.engine.arguments import checked_inputs, checked_pattern, checked_scoring
+from foveate.hf import decoding
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask, from_argument
-from foveate.hf.recording import record
+from foveate.hf.recording import Call, record
 from foveate.kernels import Scoring
 from foveate.patterns import Pattern, Rule
 
 # Models hand all of their keyword arguments down, and most have nothing to do with attention. These would change it.
-_REFUSED = ("position_bias", "head_mask", "indices", "block_indices", "sinks", "read_index", "block_table")
+_REFUSED = frozenset({"position_bias", "head_mask", "indices", "block_indices", "sinks", "read_index"})
 
 
 def attend(
@@ -54,9 +55,12 @@ def _run(
     scoring: Scoring,
     arguments: dict[str, Any],
 ) -> Tensor:
-    pattern, packing, plans = layout_for(mask, method, q, k, arguments)
-    out, _ = engine.attend(q, k, v, pattern, packing, scoring, needs_lse=False, plans=plans)
-    record(module, q, k, v, pattern, packing, scoring, mask)
+    pattern, packing, plans, row = layout_for(mask, method, q, k, arguments)
+    out = None if row is None else decoding.attend(q, k, v, row, scoring)
+    shapes, is_dense = (q.shape, k.shape, v.shape), out is not None
+    record(module, Call(shapes, q.dtype, q.device, pattern, packing, scoring, mask.causal, mask.first_query, is_dense))
+    if out is None:
+        out, _ = engine.attend(q, k, v, pattern, packing, scoring, needs_lse=False, plans=plans)
     return out
 
 
@@ -64,14 +68,13 @@ _run_outside_graph = torch.compiler.disable(_run)
 
 
 def _makes_rule(mask: ModelMask, method: Pattern) -> bool:
-    is_cached = mask.q_len != mask.kv_len or mask.first_query is not None or mask.dropped is not None
-    return isinstance(mask.pattern, Rule) or (is_cached and any(isinstance(leaf, Rule) for leaf in method.leaves()))
+    return isinstance(mask.pattern, Rule) or (mask.is_partial and any(isinstance(x, Rule) for x in method.leaves()))
 
 
 def _check_arguments(module: nn.Module, arguments: dict[str, Any]) -> None:
     # Some models keep `output_attentions` from their layers, and only the collector of outputs knows.
     if arguments.get("output_attentions") or "attentions" in (_active_collector.get() or ()):
         raise ValueError("foveate never forms the weights that output_attentions asks for: use eager attention")
-    for name in _REFUSED:
-        if arguments.get(name) is not None:
+    for name in arguments:
+        if name in _REFUSED and arguments[name] is not None:
             raise ValueError(f"foveate cannot honour {name}, which {type(module).__name__} was given")

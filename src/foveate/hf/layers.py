@@ -22,20 +22,22 @@ _CROSS = re.compile("cross_?att|encoder_attn|encdec", re.IGNORECASE)
 
 
 def check_switchable(model: nn.Module) -> None:
-    for part in parts(model):
-        bypasses = part is model or any("Attention" in type(module).__name__ for module in part.modules())
-        if bypasses and not _attention_layers(part):
-            raise refusal(model, f"{type(part).__name__} has no attention that goes through AttentionInterface")
+    outermost, *inner = parts(model)
+    for part in (outermost, *inner):
+        # An inner part, such as a convolutional encoder, need have no attention at all.
+        should_attend = part is outermost or any("Attention" in type(module).__name__ for module in part.modules())
+        if should_attend and not _attention_layers(part):
+            raise _refusal(model, f"{type(part).__name__} has no attention that goes through AttentionInterface")
         if part.config.output_attentions:
-            raise refusal(model, "its config sets output_attentions, and foveate never forms the weights")
+            raise _refusal(model, "its config sets output_attentions, and foveate never forms the weights")
     for layer in _attention_layers(model).values():
-        if needs := _unmet_needs(type(layer)):
-            raise refusal(model, f"{type(layer).__name__} needs {' and '.join(needs)}, which foveate cannot honour")
+        if needs := [need for method in _callers(layer) for need in _unmet_needs(method)]:
+            raise _refusal(model, f"{type(layer).__name__} needs {' and '.join(needs)}, which foveate cannot honour")
         if isinstance(size := getattr(layer, "head_dim", None), int) and size > LARGEST_HEAD:
-            raise refusal(model, f"its heads have {size} features, and foveate takes up to {LARGEST_HEAD}")
+            raise _refusal(model, f"its heads have {size} features, and foveate takes up to {LARGEST_HEAD}")
 
 
-def refusal(model: nn.Module, reason: str) -> ValueError:
+def _refusal(model: nn.Module, reason: str) -> ValueError:
     return ValueError(f"{type(model).__name__} cannot be switched to foveate: {reason}")
 
 
@@ -57,35 +59,33 @@ def _is_cross(path: str, layer: nn.Module) -> bool:
 
 
 def _attention_layers(model: nn.Module) -> dict[str, nn.Module]:
-    return {path: module for path, module in model.named_modules() if _callers(type(module))}
+    return {path: module for path, module in model.named_modules() if _callers(module)}
 
 
-@cache
-def _callers(kind: type) -> list[FunctionType]:
+def _callers(module: nn.Module) -> list[FunctionType]:
     """The methods that look up an attention function."""
-    methods = [inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x)]
-    return [
-        method
-        for method in methods
-        if inspect.isfunction(method)
-        and "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names
-        and not issubclass(kind, PreTrainedModel)
-    ]
+    if isinstance(module, PreTrainedModel):
+        return []
+    kinds = [kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.")]
+    methods = [inspect.unwrap(x) for kind in kinds for x in vars(kind).values() if inspect.isfunction(x)]
+    return [x for x in methods if inspect.isfunction(x) and "ALL_ATTENTION_FUNCTIONS" in x.__code__.co_names]
 
 
 @cache
-def _unmet_needs(kind: type) -> list[str]:
+def _unmet_needs(method: FunctionType) -> list[str]:
     """Read from the source, so that a model is refused before it is changed. A call checks its arguments again."""
-    needs: set[str] = set()
-    for method in _callers(kind):
-        # Swin and BEiT pass their bias as a mask.
-        if any("position_bias" in name for name in method.__code__.co_names):
-            needs.add("position_bias")
-        try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
-        except (OSError, SyntaxError):
-            continue
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "attention_interface":
-                needs.update(keyword.arg for keyword in node.keywords if keyword.arg)
-    return sorted(needs - _UNDERSTOOD)
+    code = method.__code__
+    # Swin and BEiT pass their bias as a mask.
+    needs = {"position_bias" for name in code.co_names if "position_bias" in name}
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method)))))
+    except (OSError, SyntaxError):
+        nodes = []
+    for node in nodes:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "attention_interface":
+            keywords = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+            needs |= keywords.keys() - _UNDERSTOOD
+            mask = node.args[4] if len(node.args) > 4 else keywords.get("attention_mask")
+            if isinstance(mask, ast.Name) and mask.id not in inspect.signature(method).parameters:
+                needs.add("a mask of its own making")
+    return sorted(needs)

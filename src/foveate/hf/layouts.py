@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from foveate.engine.arguments import Documents, checked_packing
 from foveate.functional import documents_from_cu_seqlens
+from foveate.hf.decoding import row_mask
 from foveate.hf.masks import ModelMask
 from foveate.hf.probing import shifted
 from foveate.patterns import Full, Mask, Pattern, Rule
@@ -18,22 +19,25 @@ from foveate.planning import Packing, Plan
 class Layout(NamedTuple):
     pattern: Pattern
     packing: Packing
-    plans: dict[Any, Plan] | None
+    plans: dict[Any, Plan] | None = None
+    row: Tensor | None = None  # the same as a mask, for a step of generation that needs no plan
 
 
 def layout_for(mask: ModelMask, method: Pattern, q: Tensor, k: Tensor, arguments: dict[str, Any]) -> Layout:
     """The first layer with a method works it out and plans it, and the others find it with the mask."""
     if torch.compiler.is_compiling():
-        return Layout(*_join(mask, method, q, k, arguments), None)
-    key = method, q.shape, k.shape, q.device, id(arguments.get("cu_seq_lens_q"))
+        return Layout(*_join(mask, method, q, k, arguments))
+    key = method, q.shape, k.shape, q.dtype, q.device, id(arguments.get("cu_seq_lens_q"))
     layout = mask.layouts.get(key)
     if layout is None:
-        layout = mask.layouts[key] = Layout(*_join(mask, method, q, k, arguments), {})
+        pattern, packing = _join(mask, method, q, k, arguments)
+        layout = mask.layouts[key] = Layout(pattern, packing, {}, row_mask(q, k, pattern, packing))
     return layout
 
 
 def _join(mask: ModelMask, method: Pattern, q: Tensor, k: Tensor, arguments: dict[str, Any]) -> tuple[Pattern, Packing]:
     q_len, kv_len = q.shape[2], k.shape[2]
+    # A mask that only pads may serve any number of queries.
     has_rows = mask.key_ranges is not None or not isinstance(mask.pattern, Full)
     if has_rows and (mask.q_len != q_len or mask.kv_len != kv_len):
         raise ValueError(
@@ -44,7 +48,7 @@ def _join(mask: ModelMask, method: Pattern, q: Tensor, k: Tensor, arguments: dic
     first_query = dropped = None
     if not isinstance(method, Full):
         first_query, dropped = mask.first_query, mask.dropped
-        if q_len != kv_len or first_query is not None or dropped is not None:
+        if mask.is_partial:
             method = _for_cache(method, mask)
         if documents is None and mask.cuts is not None:
             documents = _inferred_documents(mask.cuts, arguments.get("position_ids")).expand(len(q), -1).to(q.device)
@@ -60,8 +64,9 @@ def _for_cache(method: Pattern, mask: ModelMask) -> Pattern:
     """The method for a call whose queries are not all of the text."""
     if isinstance(mask.pattern, Mask):
         raise ValueError(f"{method!r} needs the queries' positions in the cache, which a 4-D attention mask hides")
+    # `apply` knows cross-attention by its name. Here it shows as a first query with more or fewer keys than queries.
     if not mask.causal and mask.first_query is not None and not torch.compiler.is_compiling() and not mask.first_query:
-        raise ValueError(f"{method!r} was given to a cross-attention layer: list the methods, with None for this one")
+        raise ValueError(f"{method!r} was given to what looks like cross-attention: list None for that layer")
     first_query = mask.kv_len - mask.q_len if mask.first_query is None else mask.first_query
 
     def follow(leaf: Pattern) -> Pattern:

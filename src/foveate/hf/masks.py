@@ -13,11 +13,7 @@ from foveate.hf.probing import Probe, shifted
 from foveate.patterns import Causal, Full, Mask, Pattern, Rule, Window
 
 HIDDEN = -9000  # an additive mask hides a pair with anything below this: some use -10,000, which bfloat16 rounds
-
-
-class NotATensor(TypeError, AttributeError):
-    def __init__(self) -> None:
-        super().__init__("this model cannot run on foveate: it works on its attention mask outside AttentionInterface")
+_NOT_A_TENSOR = "this model cannot run on foveate: it works on its attention mask outside AttentionInterface"
 
 
 @dataclass(eq=False)
@@ -26,6 +22,7 @@ class ModelMask:
 
     pattern: Pattern
     causal: bool
+    batch: int
     q_len: int
     kv_len: int
     key_mask: Tensor | None = None  # (batch, kv_len)
@@ -39,18 +36,25 @@ class ModelMask:
     # transformers hands a mask with four axes on as it is.
     ndim: ClassVar[int] = 4
 
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.batch, 1, self.q_len, self.kv_len
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the queries are other than the keys: there is a cache, or this is cross-attention."""
+        return self.q_len != self.kv_len or self.first_query is not None or self.dropped is not None
+
     def contiguous(self) -> "ModelMask":
         return self
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise NotATensor
+        raise AttributeError(_NOT_A_TENSOR)
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise NotATensor
+    def __getitem__(self, other: Any) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
 
-    @classmethod
-    def __torch_function__(cls, *arguments: Any, **options: Any) -> NoReturn:
-        raise RuntimeError(*NotATensor().args)  # an operator would swallow a TypeError
+    __add__ = __radd__ = __getitem__
 
 
 def describe(
@@ -72,8 +76,9 @@ def describe(
     # With a static cache, `generate` makes the mask and the model asks again.
     if isinstance(attention_mask, ModelMask):
         return attention_mask
+    # Only the makers of bidirectional masks pass this flag.
     causal = allow_is_bidirectional_skip is None and mask_function is not bidirectional_mask_function
-    mask = ModelMask(Full(), causal, q_length, kv_length, kv_offset=kv_offset)
+    mask = ModelMask(Full(), causal, batch_size, q_length, kv_length, kv_offset=kv_offset)
     # transformers allows a skip only for a mask with no overlay, and not where a compiled step needs a constant form.
     may_simplify = bool(allow_is_causal_skip or allow_is_bidirectional_skip)
     may_read = may_simplify and not is_tracing(attention_mask)
@@ -83,8 +88,11 @@ def describe(
     if attention_mask is not None:
         mask.key_mask = _key_mask(attention_mask, kv_length, kv_offset, may_read)
     if kv_offset:
-        earlier = torch.ones(1, kv_offset, device=device) if attention_mask is None else attention_mask[:, :kv_offset]
-        mask.dropped = earlier.sum(1, keepdim=True, dtype=torch.int32)
+        mask.dropped = (
+            torch.full((1, 1), kv_offset, device=device)
+            if attention_mask is None
+            else attention_mask[:, :kv_offset].sum(1, keepdim=True)
+        )
     first_query = q_offset - kv_offset
     if isinstance(first_query, Tensor):
         mask.first_query = first_query.reshape(())
@@ -104,7 +112,7 @@ def describe(
     else:
         mask.key_ranges = probe.key_ranges()
     # transformers looks for packed documents only where there is neither padding nor a cache.
-    if not may_simplify and attention_mask is None and mask.first_query is None and q_length == kv_length > 1:
+    if not may_simplify and attention_mask is None and not mask.is_partial and q_length > 1:
         mask.cuts = probe.cuts(use_vmap)
     return mask
 
@@ -112,7 +120,7 @@ def describe(
 def from_argument(given: object, q: Tensor, k: Tensor, causal: bool, sliding_window: int | None) -> ModelMask:
     """For a layer whose mask did not come from `describe`: there is none, or the caller has made it."""
     q_len, kv_len = q.shape[2], k.shape[2]
-    mask = ModelMask(Full(), causal, q_len, kv_len)
+    mask = ModelMask(Full(), causal, len(q), q_len, kv_len)
     if isinstance(given, Tensor) and given.ndim == 4:
         mask.pattern = Mask(_visible(given))
     elif given is not None:

@@ -35,15 +35,17 @@ class Probe(NamedTuple):
         own = (rows + (self.q_offset - self.kv_offset)).clamp(0, self.kv_len - 1)
         direction = torch.arange(-1, 2, 2, device=self.device).view(2, 1, 1, 1)
         room = torch.stack([own, self.kv_len - 1 - own])[:, None]
-        step, multiples = 1, torch.arange(1, FAN, device=self.device)
-        while step * FAN <= self.kv_len:
-            step *= FAN
+        # A single query can afford to ask about every key at once.
+        fan = self.kv_len + 1 if self.q_len == 1 else FAN
+        step, multiples = 1, torch.arange(1, fan, device=self.device)
+        while step * fan <= self.kv_len:
+            step *= fan
         # The farthest key known to be seen on each side, one digit at a time.
         reach = torch.full_like(room, -1)
         while step:
             trial = reach + step * multiples
             seen = self._sees(rows, own + direction * trial.minimum(room), axes=2) & (trial <= room)
-            reach, step = reach + step * seen.sum(3, keepdim=True), step // FAN
+            reach, step = reach + step * seen.sum(3, keepdim=True), step // fan
         start, last = (own + direction * reach)[..., 0]
         return torch.stack([start, start.maximum(last + 1)]).int()
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from foveate import kernels
 from foveate.engine import passes, vendor
 from foveate.hf.layers import parts
-from foveate.hf.masks import ModelMask
 from foveate.kernels import Scoring
 from foveate.patterns import Pattern
 from foveate.planning import Packing
@@ -23,6 +22,7 @@ class Call(NamedTuple):
     scoring: Scoring
     causal: bool
     first_query: Tensor | None
+    is_dense: bool  # it went past the engine, to SDPA
 
     def __reduce_ex__(self, protocol: Any) -> tuple[type[None], tuple[()]]:
         """A copied or unpickled model has made no call."""
@@ -37,22 +37,18 @@ class Call(NamedTuple):
 
     def computed_pairs(self) -> int:
         q, k, v = (torch.empty((), dtype=self.dtype, device=self.device).expand(shape) for shape in self.shapes)
-        if vendor.serves(q, k, v, self.pattern, self.packing, self.scoring):
+        if self.is_dense or vendor.serves(q, k, v, self.pattern, self.packing, self.scoring):
             return self.dense_pairs()
         plan = passes.plan(q, k, self.pattern, self.packing, False)
         backend = kernels.backend_for(self.device)
         return 0 if plan is None else backend.computed_pairs(plan, q.shape[3], self.dtype, self.device)
 
 
-def record(
-    layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, scoring: Scoring,
-    mask: ModelMask,
-) -> None:  # fmt: skip
+def record(layer: nn.Module, call: Call) -> None:
     # A compiled checkpoint may have no side effect.
     if not (layer.training and torch.compiler.is_compiling()):
-        shapes = q.shape, k.shape, v.shape
-        call = Call(shapes, q.dtype, q.device, pattern, packing, scoring, mask.causal, mask.first_query)
-        layer.foveate_call = call  # type: ignore[assignment]
+        # This skips the search for parameters in `nn.Module.__setattr__`, which a step of generation would notice.
+        object.__setattr__(layer, "foveate_call", call)
 
 
 def density(model: nn.Module) -> float:

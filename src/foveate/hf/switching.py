@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedConfig
@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 class Before:
     """A model's earlier implementation. Unpickling this imports `foveate.hf`, which a switched model needs."""
 
-    implementation: str
+    implementation: str | None = None  # None for the default
 
 
 def apply(model: Model, method: Pattern | Sequence[Pattern | None] | None = None) -> Model:
@@ -33,14 +33,14 @@ def apply(model: Model, method: Pattern | Sequence[Pattern | None] | None = None
     """
     check_switchable(model)
     layers = self_attention_layers(model)
-    listed = method if isinstance(method, list | tuple) else [method] * len(layers)
+    listed: Sequence[Any] = method if isinstance(method, list | tuple) else [method] * len(layers)
     if len(listed) != len(layers):
         raise ValueError(f"{type(model).__name__} has {len(layers)} self-attention layers, not {len(listed)}")
     methods = [checked_pattern(one) for one in listed]
 
     for part in parts(model):
-        if part.config._attn_implementation != NAME:
-            part.foveate_before = Before(part.config._attn_implementation)  # type: ignore[assignment]
+        current = part.config._attn_implementation
+        vars(part)["foveate_before"] = _before(part) if current == NAME else Before(current)
     for config in _own_configs(model):
         config._attn_implementation_internal = NAME
     _forget(model, "foveate_method", "foveate_call")
@@ -56,11 +56,15 @@ def remove(model: Model) -> Model:
         _own_configs(model)
     # Outer parts come first, so each config is left with the choice of the innermost part that reads it.
     for part in switched:
-        before = vars(part).get("foveate_before") or Before(part.get_correct_attn_implementation(None))
+        implementation = _before(part).implementation or part.get_correct_attn_implementation(None)
         for _, _, config in _held_configs(part):
-            config._attn_implementation_internal = before.implementation
+            config._attn_implementation_internal = implementation
     _forget(model, "foveate_before", "foveate_method", "foveate_call")
     return model
+
+
+def _before(part: nn.Module) -> Before:
+    return vars(part).get("foveate_before", Before())
 
 
 def _own_configs(model: nn.Module) -> list[PreTrainedConfig]:
