@@ -10,7 +10,7 @@ from foveate.kernels.scoring import Scoring
 from foveate.kernels.tensors import empty_like
 from foveate.kernels.triton import kernels
 from foveate.kernels.triton.kernels import Statistics
-from foveate.kernels.triton.launch import launch
+from foveate.kernels.triton.launcher import launch
 from foveate.kernels.triton.scores import score_of
 from foveate.kernels.triton.settings import tiling_for
 from foveate.kernels.triton.vectors import vectors_of
@@ -41,7 +41,13 @@ def backward(
     shifts = lse.new_empty(*lse.shape, 2)
     statistics = Statistics(lse.contiguous(), None if d_lse is None else d_lse.contiguous(), shifts)
     _run(kernels.query_gradient, plan.passes, (q, k, v, out, d_out, d_q), statistics, scoring)
-    _run(kernels.key_value_gradient, plan.transposed, (q, k, v, d_out, d_k, d_v), Statistics(None, shifts=shifts), scoring)
+    _run(
+        kernels.key_value_gradient,
+        plan.transposed,
+        (q, k, v, d_out, d_k, d_v),
+        Statistics(None, shifts=shifts),
+        scoring,
+    )
     return d_q.to(q.dtype), d_k.to(q.dtype), d_v.to(q.dtype), shifts[..., 1]
 
 
@@ -70,8 +76,10 @@ def _carried(dtype: torch.dtype, plan: Plan) -> torch.dtype:
     return dtype if len(plan.passes) <= 2 else torch.float32
 
 
-def _run(kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], statistics: Statistics, scoring: Scoring) -> None:
-    q, k, v = tensors[:3]
+def _run(
+    kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], statistics: Statistics, scoring: Scoring
+) -> None:
+    q, _, v = tensors[:3]
     (batch, heads, rows, size), (_, kv_heads, columns, value_size) = q.shape, v.shape
     group, device = heads // kv_heads, q.device
     if kernel is kernels.key_value_gradient:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveate.kernels.triton.scores import LOG2_E, Pairs, Score, differentiate, dropped, logits_of, product
 from foveate.kernels.triton.vectors import Vectors, accumulate, load, store, zeros
-from foveate.kernels.triton.walk import Grid, Route, Visit, locate, walk
+from foveate.kernels.triton.walk import Grid, Route, Visit, hide, locate, walk
 
 # The peak of a row that has seen no key. It is finite, so that no difference of peaks is NaN.
 NO_PEAK = tl.constexpr(-1e38)
@@ -33,7 +33,8 @@ def forward(
     state = zeros(TILING.height, TILING.value_size), peak, mass
     total, peak, mass = walk(_attend, state, context, grid, route, sequence, head, top, 1, TILING)
 
-    # Join the earlier passes by their lse. A sink logit is the lse of a pass whose output is zero.
+    # Join the earlier passes by their lse. A sink logit is the lse of a pass whose output is zero. Starting the loop
+    # from them would be shorter, but on Hopper the assembler then serialises its products.
     lse = statistics.lse + (sequence * grid.heads + head) * grid.rows + rows
     earlier = tl.full([TILING.height], float("-inf"), tl.float32)
     if grid.carries:
@@ -58,8 +59,7 @@ def _attend(state: tl.tuple, context: tl.tuple, visit: Visit, TILING: tl.constex
     q, K, V, score, sequence, rows = context
     k = load(K, sequence, visit.head // TILING.group, visit.columns, TILING.size)
     logits, _ = logits_of(product(q, tl.trans(k), None, TILING), score)
-    if visit.is_partial:
-        logits = tl.where(visit.visible, logits, float("-inf"))
+    logits = hide(logits, visit, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(logits, 1) * score.unit)
     weights, shrink = tl.exp2(logits * score.unit - new_peak[:, None]), tl.exp2(peak - new_peak)
     mass = mass * shrink + tl.sum(weights, 1)
@@ -100,9 +100,7 @@ def _add_to_queries(d_q: tl.tensor, context: tl.tuple, visit: Visit, TILING: tl.
     products, d_weights = product(q, tl.trans(k), None, TILING), product(d_out, tl.trans(v), None, TILING)
     pairs = Pairs(sequence, visit.head, rows[:, None], visit.columns[None, :])
     _, d_scores = differentiate(products, d_weights, lse[:, None], delta[:, None], score, pairs)
-    if visit.is_partial:
-        d_scores = tl.where(visit.visible, d_scores, 0.0)
-    return product(d_scores, k, d_q, TILING)
+    return product(hide(d_scores, visit, 0.0), k, d_q, TILING)
 
 
 @triton.jit
@@ -126,12 +124,11 @@ def _add_to_keys(state: tl.tuple, context: tl.tuple, visit: Visit, TILING: tl.co
     Q, k, v, DOut, shifts, score, grid, sequence, rows = context
     q = load(Q, sequence, visit.head, visit.columns, TILING.size)
     d_out = load(DOut, sequence, visit.head, visit.columns, TILING.value_size)
-    plane = shifts + (sequence * grid.heads * TILING.group + visit.head) * grid.columns * 2
+    plane = tl.multiple_of(shifts + (sequence * grid.heads * TILING.group + visit.head) * grid.columns * 2, 8)  # bytes
     lse, delta = tl.split(tl.load(plane + (visit.columns[:, None] * 2 + tl.arange(0, 2)[None, :])))
     products, d_weights = product(k, tl.trans(q), None, TILING), product(v, tl.trans(d_out), None, TILING)
     pairs = Pairs(sequence, visit.head, visit.columns[None, :], rows[:, None])
     weights, d_scores = differentiate(products, d_weights, lse[None, :], delta[None, :], score, pairs)
     # Both are selected, not multiplied: a padded key may be NaN, and a query with no key has infinite weights.
-    if visit.is_partial:
-        weights, d_scores = tl.where(visit.visible, weights, 0.0), tl.where(visit.visible, d_scores, 0.0)
+    weights, d_scores = hide(weights, visit, 0.0), hide(d_scores, visit, 0.0)
     return product(d_scores, q, d_k, TILING), product(weights, d_out, d_v, TILING)

@@ -1,4 +1,8 @@
-"""Launch settings, from a table: nothing is searched for on a first call."""
+"""Launch settings, from a table: nothing is searched for on a first call.
+
+They were chosen from the compiled code, and have not been timed. Up to head size 64, where tensor cores have time to
+spare, tiles are small: they waste least on narrow patterns, and several run at once on a multiprocessor.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -9,10 +13,14 @@ from foveate.planning import TILE, ListedPass, Pass
 
 
 class Tiling(NamedTuple):
-    """The constants of a compiled kernel. None is a string, which Triton 3.6 cannot hand from one function to another."""
+    """The constants of a compiled kernel.
+
+    Triton 3.6 reads a field as a bare Python value, which a function takes only as a number on its own: not as a
+    string, and not inside a list or tuple.
+    """
 
     height: int  # rows in a tile
-    width: int  # columns in a visit
+    width: int  # columns in a visit, at most `TILE`
     warps: int
     stages: int
     size: int
@@ -21,29 +29,35 @@ class Tiling(NamedTuple):
     tf32: bool
 
 
-_HOPPER = {
-    "forward": {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 3)},
-    "query_gradient": {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
-    "key_value_gradient": {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 8, 2)},
-}
-_AMPERE = {
-    "forward": {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
-    "query_gradient": {64: (64, 64, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2)},
-    "key_value_gradient": {64: (64, 32, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 8, 2)},
-}
-_FLOAT32 = {
-    "forward": {64: (64, 32, 4, 2), 128: (32, 32, 4, 2), 256: (16, 16, 4, 2)},
-    "query_gradient": {64: (32, 32, 4, 2), 128: (32, 16, 4, 2), 256: (16, 16, 4, 2)},
-    "key_value_gradient": {64: (32, 32, 4, 2), 128: (32, 16, 4, 2), 256: (16, 16, 4, 2)},
-}
+# The largest head size of a row, then (height, width, warps, stages) for each of these kernels. The first row that fits
+# counts; a listed pass fits no tile taller than its own.
+_KERNELS = "forward", "query_gradient", "key_value_gradient"
+_HOPPER = [
+    (64, [(64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)]),
+    (128, [(128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)]),
+    (128, [(64, 64, 4, 2), (64, 64, 4, 2), (64, 32, 4, 3)]),
+    (256, [(64, 32, 4, 3), (64, 32, 4, 3), (32, 32, 8, 3)]),
+]
+# These two serve every other card, and fit the smallest shared memory: 99 KB.
+_AMPERE = [
+    (64, [(64, 64, 4, 3), (64, 64, 4, 3), (64, 32, 4, 3)]),
+    (128, [(128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 8, 2)]),
+    (128, [(64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 8, 2)]),
+    (256, [(64, 32, 8, 2), (32, 32, 8, 2), (32, 32, 8, 2)]),
+]
+_FLOAT32 = [
+    (64, [(32, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2)]),
+    (128, [(32, 32, 8, 2), (32, 32, 8, 2), (32, 32, 8, 2)]),
+    (256, [(16, 16, 4, 2), (16, 16, 4, 2), (16, 16, 4, 2)]),
+]
 
 
 def tiling_for(
     kernel: str, one: Pass, size: int, value_size: int, group: int, dtype: torch.dtype, device: torch.device
 ) -> Tiling:
     tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    lookups = 2 if isinstance(one, ListedPass) else 0 if one.columns is None else 1
-    return _tiling(kernel, lookups, size, value_size, group, dtype, tf32, is_hopper(device))
+    listed, gathers = isinstance(one, ListedPass), one.columns is not None
+    return _tiling(kernel, listed, gathers, size, value_size, group, dtype, tf32, is_hopper(device))
 
 
 @cache
@@ -53,12 +67,11 @@ def is_hopper(device: torch.device) -> bool:
 
 @cache
 def _tiling(
-    kernel: str, lookups: int, size: int, value_size: int, group: int, dtype: torch.dtype, tf32: bool, hopper: bool
-) -> Tiling:
+    kernel: str, listed: bool, gathers: bool, size: int, value_size: int, group: int, dtype: torch.dtype, tf32: bool,
+    hopper: bool,
+) -> Tiling:  # fmt: skip
     table = _FLOAT32 if dtype == torch.float32 else _HOPPER if hopper else _AMPERE
-    height, width, warps, stages = next(row for most, row in table[kernel].items() if max(size, value_size) <= most)
-    if lookups == 2 and height > TILE:
-        height, warps = TILE, warps * TILE // height
-    if lookups:
-        stages = 2 + lookups
-    return Tiling(height, width, warps, stages, size, value_size, group, tf32)
+    choices = (row[_KERNELS.index(kernel)] for most, row in table if max(size, value_size) <= most)
+    height, width, warps, stages = next(choice for choice in choices if choice[0] <= TILE or not listed)
+    # Triton divides its stages among the loads of a chain: a visit's place, its columns, their vectors.
+    return Tiling(height, width, warps, 1 + (stages - 1) * (1 + gathers + listed), size, value_size, group, tf32)

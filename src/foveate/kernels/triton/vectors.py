@@ -60,7 +60,7 @@ def zeros(HEIGHT: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _addresses(vectors: Vectors, sequence: tl.tensor, head: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr) -> Any:
-    ALIGNMENT: tl.constexpr = SIZE & -SIZE if SIZE % 8 else 8
+    ALIGNMENT: tl.constexpr = SIZE & -SIZE if SIZE % 8 else 8  # `gcd(SIZE, 8)`, which `vectors_of` has seen to
     plane = tl.multiple_of(sequence * vectors.batch_stride + head * vectors.head_stride, ALIGNMENT)
     offsets = tl.multiple_of(_wide(tokens) * _wide(vectors.token_stride), ALIGNMENT)
     features = tl.arange(0, _padded(SIZE))[None, :]

@@ -1,6 +1,6 @@
 """Walk a tile of rows through its part of a pass. The three kernels differ only in what they do on each visit.
 
-Rows past the end, and columns past a range, repeat the last real one. So no load needs a mask, and no column is padding.
+Rows past the end, and columns past a range, repeat the last one. So no load needs a mask, and no column is padding.
 Full and partly visible visits share one loop, and so one pipeline of loads: a narrow window has only two or three.
 """
 
@@ -43,10 +43,10 @@ class Route(NamedTuple):
 
 
 class Visit(NamedTuple):
-    head: tl.tensor
+    head: tl.tensor  # of the queries
     columns: tl.tensor  # (width,) the index of each
     is_partial: tl.tensor
-    visible: tl.tensor  # (height, width); read it only where `is_partial`, and it is computed only there
+    visible: tl.tensor  # (height, width) for `hide`, into whose branch the compiler moves its arithmetic
 
 
 def route_of(one: planning.Pass) -> Route:
@@ -60,6 +60,7 @@ def route_of(one: planning.Pass) -> Route:
 
 
 def _strided(x: Tensor | None) -> tuple[Tensor | None, int]:
+    """`x`, and its stride between sequences."""
     if x is None:
         return None, 0
     x = x.contiguous()
@@ -107,6 +108,17 @@ def walk(
 
 
 @triton.jit
+def hide(x: tl.tensor, visit: Visit, FILL: tl.constexpr) -> tl.tensor:
+    """`FILL` in place of the pairs that a visit does not see. A full visit branches around the mask."""
+    hidden = x
+    if visit.is_partial:
+        hidden = tl.where(visit.visible, x, FILL)
+    # This choice compiles to nothing. It shows Triton that one product feeds the next, which it cannot see through a
+    # branch; on Ampere it would then lay them out differently, and pass the tile through shared memory.
+    return tl.where(visit.is_partial, hidden, x)
+
+
+@triton.jit
 def _walk_range(
     STEP: tl.constexpr, state: tl.tuple, context: tl.tuple, route: Route,
     sequence: tl.tensor, head: tl.tensor, start: tl.tensor, stop: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr,
@@ -118,8 +130,7 @@ def _walk_range(
         (tl.where(sees, start, 2**30), tl.where(sees, stop, 0), start, stop), 0, _hull_and_core
     )
     stop = tl.maximum(start, stop)
-    steps = tl.cdiv(tl.maximum(end - first, 0), WIDTH) * HEADS
-    for step in range(steps):
+    for step in range(tl.cdiv(tl.maximum(end - first, 0), WIDTH) * HEADS):
         left = first + step // HEADS * WIDTH
         columns = tl.minimum(left + tl.arange(0, WIDTH), end - 1)
         if route.columns is not None:
@@ -141,12 +152,12 @@ def _walk_list(
     PARTS: tl.constexpr = TILE // WIDTH
     span = route.spans + sequence * route.stride + head * route.head_stride + top // TILE * 4
     first, first_partial, end, first_mask = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
-    steps = (end - first) * PARTS
-    for step in range(steps):
+    for step in range((end - first) * PARTS):
         visit = first + step // PARTS
         lanes = tl.arange(0, WIDTH) + (step - step // PARTS * PARTS) * WIDTH
         columns = tl.load(route.columns + tl.load(route.visits + visit) + lanes)
         is_partial = visit >= first_partial
+        # A full visit loads a mask too, and ignores it: a load inside the branch would not be pipelined.
         mask = route.bits + (first_mask + tl.maximum(visit - first_partial, 0)).to(tl.int64) * 2 * TILE
         words = mask + top % TILE + tl.arange(0, TILING.height)
         visible = _unpack(tl.load(words), tl.load(words + TILE), lanes)
