@@ -1,0 +1,148 @@
+"""What the Triton kernels compile to, through the launcher and with no GPU."""
+
+import random
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from triton_processes import Driver, compiled
+
+import foveate as fv
+
+ROUTES = {"ranges": fv.Window(20, 0), "gathered": fv.Window(20, 20, 2), "listed": fv.bigbird(16)}
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm80's settings also serve the smallest cards, sm86 and sm89
+
+
+@contextmanager
+def compilations():
+    """Collects each kernel that the launcher asks Triton for, as in a new process."""
+    from foveate.kernels.triton import launcher
+
+    found, original = [], launcher._compile
+
+    def record(*arguments):
+        found.append(original(*arguments))
+        return found[-1]
+
+    with mock.patch.object(launcher, "_compile", record), mock.patch.dict(launcher._compiled, clear=True):
+        yield found
+
+
+def train(pattern, q, k, v, **options):
+    out = fv.attention(*(x.detach().requires_grad_() for x in (q, k, v)), pattern, **options)
+    out.backward(torch.ones_like(out))
+
+
+def kernels_for(route, dtype, size, value_size=None, **options):
+    q, k, v = (
+        torch.ones(1, *shape, dtype=dtype) for shape in [(2, 99, size), (1, 99, size), (1, 99, value_size or size)]
+    )
+    with compilations() as found:
+        train(ROUTES[route], q, k, v, **options)
+    assert [kernel.name for kernel in found] == ["forward", "query_gradient", "key_value_gradient"]
+    assert all(kernel.metadata.shared <= SHARED_MEMORY[Driver.architecture] for kernel in found)
+    return found
+
+
+def disassemble(kernel):
+    """The bytes that a thread spills, and the instructions of the innermost loop that takes exponentials."""
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        listing = subprocess.check_output([knobs.nvidia.nvdisasm.path, "--print-code", file.name], text=True)
+    labels = {match[1]: match.end() for match in re.finditer(r"(\.L_x_\d+):", listing)}
+    loops = [listing[labels[match[1]] : match.start()] for match in re.finditer(r"BRA .*(\.L_x_\d+)", listing)]
+    return int(re.search(r"STACK:(\d+)", usage)[1]), min((loop for loop in loops if "MUFU.EX2" in loop), key=len)
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("route", "size"),
+    [("ranges", 64), ("gathered", 64), ("listed", 64), ("ranges", 128), ("listed", 128), ("gathered", 256)],
+)
+@compiled
+def test_inner_loops(architecture, route, size):
+    Driver.architecture = architecture
+    for kernel in kernels_for(route, torch.bfloat16, size):
+        spilled, loop = disassemble(kernel)
+        # Large heads fill the registers, and park a few addresses in the stack.
+        assert spilled <= (16 if size == 64 else 256)
+        assert size > 64 or "LDL" not in loop
+        # Vectors arrive 16 bytes at a time and ahead of their use. The loop waits on no load from global memory.
+        assert re.search(r"LDGSTS\S*\.128", loop)
+        assert not re.search(r"LDG\.", loop)
+        if architecture == 90 and size <= 128:
+            # Where the assembler cannot prove an overlap safe, it waits after every instruction of a product.
+            assert loop.count("HGMMA") >= 2 * loop.count("WARPGROUP.ARRIVE") > 0
+        else:
+            assert re.search("HG?MMA", loop)
+        if size == 64:
+            # A thread takes one exponential for each of its 32 scores and 2 rows, and scores stay in registers.
+            assert loop.count("MUFU.EX2") <= 34
+            assert not re.search(r"\bSTS", loop)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "route", "dtype", "size", "value_size"),
+    [
+        (80, "gathered", torch.float16, 80, 24),
+        (90, "listed", torch.float16, 7, 200),
+        (80, "listed", torch.float32, 128, 128),
+        (80, "gathered", torch.float32, 256, 256),
+    ],
+)
+@compiled
+def test_all_options_compile_and_fit(architecture, route, dtype, size, value_size):
+    Driver.architecture = architecture
+    options = {"softcap": 30.0, "sink_logits": torch.zeros(2), "dropout_p": 0.1}
+    for kernel in kernels_for(route, dtype, size, value_size, **options):
+        assert str(0x297A2D39) in kernel.asm["ptx"]  # the multiplier of dropout's hash
+        assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"])
+
+
+@compiled
+def test_head_sizes_that_are_multiples_of_8_load_16_bytes_at_a_time():
+    for kernel in kernels_for("ranges", torch.float16, 24):
+        assert re.search(r"LDGSTS\S*\.128", disassemble(kernel)[1])
+
+
+@compiled
+def test_float32_takes_tensor_cores_only_where_pytorch_allows_tf32():
+    assert not any("mma" in kernel.asm["ptx"] for kernel in kernels_for("ranges", torch.float32, 16))
+    torch.set_float32_matmul_precision("high")
+    assert all(".tf32" in kernel.asm["ptx"] for kernel in kernels_for("ranges", torch.float32, 16))
+
+
+@compiled
+def test_new_lengths_windows_and_packings_compile_nothing():
+    draw = random.Random(0)
+    with compilations() as found:
+        for _ in range(200):
+            batch, heads, length = draw.choice([1, 2, 16]), draw.choice([1, 3, 16]), draw.choice([1, 16, 17, 64, 99])
+            k = torch.ones(batch * heads * length * 24 + 1, dtype=torch.float16)[
+                draw.choice([slice(1, None), slice(-1)])
+            ]
+            k = draw.choice([k.view(batch, heads, length, 24), k.view(batch, length, heads, 24).transpose(1, 2)])
+            pattern = draw.choice([fv.Window(draw.randrange(40), 1), fv.Causal() & (fv.Sinks(4) | fv.Chunks(16))])
+            documents = draw.choice([None, (torch.rand(batch, length) < 0.2).cumsum(1)])
+            train(pattern, k[:, :, draw.randrange(length) :], k, k, documents=documents, scale=draw.choice([1, 0.1]))
+    assert len(found) == 3
+
+
+@compiled
+def test_a_kernel_assumes_nothing_from_its_first_arguments():
+    """Sizes of 1, multiples of 16 and aligned plans must not be built in, since later calls run the same kernel."""
+    q = torch.ones(1, 1, 16, 64, dtype=torch.bfloat16)
+    other = torch.ones(3, 5, 77, 64, dtype=torch.bfloat16)
+    with compilations() as first:
+        train(fv.Window(1, 1), q, q, q)
+    with compilations() as second:
+        train(fv.Window(5, 0) | fv.Sinks(2), other, other, other)
+    assert [kernel.hash for kernel in first] == [kernel.hash for kernel in second] != []

@@ -1,0 +1,83 @@
+"""Run tests of the Triton kernels without a GPU: in Triton's interpreter, or through its compiler.
+
+Triton chooses between the two when it is imported. So each has a process of its own, and pytest's is left as it was.
+"""
+
+import functools
+import importlib.util
+import multiprocessing
+import os
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from foveate import kernels
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+
+
+class Driver:
+    """Stands in for a GPU. Each architecture counts as a device, since Triton keeps a target for each device."""
+
+    architecture = 90
+
+    def get_current_device(self):
+        return Driver.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", Driver.architecture, 32)
+
+
+def interpreted(test):
+    """In `test`, calls on CPU tensors run the Triton kernels, and uninitialised memory holds NaN."""
+    return _in_process(test, True)
+
+
+def compiled(test):
+    """In `test`, calls on CPU tensors compile the Triton kernels for `Driver.architecture`, and launch nothing."""
+    return _in_process(test, False)
+
+
+def _in_process(test, interprets):
+    @functools.wraps(test)
+    def wrapper(**parameters):
+        _process(interprets).submit(_run, test.__module__, test.__name__, parameters).result()
+
+    return needs_triton(wrapper)
+
+
+@functools.cache
+def _process(interprets):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare, (interprets,))
+
+
+def prepare(interprets):
+    os.environ["TRITON_INTERPRET"] = str(int(interprets))
+    import triton
+
+    from foveate.kernels import triton as backend
+
+    torch.set_num_threads(1)
+    kernels.backend_for = lambda device: backend
+    backend.settings.is_hopper = lambda device: Driver.architecture == 90
+    if interprets:
+        torch.use_deterministic_algorithms(True)
+        # NumPy reports the infinities and NaN that the kernels compute and then discard.
+        warnings.filterwarnings("ignore", category=RuntimeWarning)
+    else:
+        triton.runtime.driver.set_active(Driver())
+        triton.compiler.CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments: None
+
+
+def _run(module, name, parameters):
+    Driver.architecture = 90
+    torch.set_float32_matmul_precision("highest")
+    torch.manual_seed(0)
+    getattr(importlib.import_module(module), name).__wrapped__(**parameters)
