@@ -39,6 +39,8 @@ def attend(
     if not isinstance(mask, ModelMask):
         causal = getattr(module, "is_causal", True) if arguments.get("is_causal") is None else arguments["is_causal"]
         mask = from_argument(mask, q, k, causal, arguments.get("sliding_window"))
+    if mask.spare:
+        k, v = k[:, :, : -mask.spare], v[:, :, : -mask.spare]
     method = checked_pattern(getattr(module, "foveate_method", None))
     # A rule made within a graph holds that graph's tensors, which the planner cannot reach.
     run = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, method) else _run

@@ -31,6 +31,7 @@ class ModelMask:
     first_query: Tensor | None = None  # () the first query's slot, unless the queries are known to be the last slots
     dropped: Tensor | None = None  # (batch or 1, 1) how many real tokens a sliding cache has let go
     kv_offset: int = 0  # the same with the padding
+    spare: int = 0  # unused slots of a static cache, which follow the `kv_len` keys and are cut off
     layouts: dict[Any, Any] = field(default_factory=dict)  # what the layers have worked out from this mask
 
     # transformers hands a mask with four axes on as it is.
@@ -78,13 +79,18 @@ def describe(
         return attention_mask
     # Only the makers of bidirectional masks pass this flag.
     causal = allow_is_bidirectional_skip is None and mask_function is not bidirectional_mask_function
-    mask = ModelMask(Full(), causal, batch_size, q_length, kv_length, kv_offset=kv_offset)
     # transformers allows a skip only for a mask with no overlay, and not where a compiled step needs a constant form.
     may_simplify = bool(allow_is_causal_skip or allow_is_bidirectional_skip)
     may_read = may_simplify and not is_tracing(attention_mask)
     if isinstance(q_offset, Tensor):
         # This is a static cache's own counter, which the first layer advances.
         q_offset = int(q_offset) if may_read else q_offset.clone()
+    first_query = q_offset - kv_offset
+    spare = 0
+    if causal and may_simplify and not isinstance(first_query, Tensor):
+        spare = max(kv_length - q_length - first_query, 0)
+        kv_length -= spare
+    mask = ModelMask(Full(), causal, batch_size, q_length, kv_length, kv_offset=kv_offset, spare=spare)
     if attention_mask is not None:
         mask.key_mask = _key_mask(attention_mask, kv_length, kv_offset, may_read)
     if kv_offset:
@@ -93,7 +99,6 @@ def describe(
             if attention_mask is None
             else attention_mask[:, :kv_offset].sum(1, keepdim=True)
         )
-    first_query = q_offset - kv_offset
     if isinstance(first_query, Tensor):
         mask.first_query = first_query.reshape(())
     elif first_query != kv_length - q_length:
