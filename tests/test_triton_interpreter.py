@@ -163,4 +163,4 @@ def test_computed_pairs_counts_the_scores(route, dtype):
         fv.attention(q, q, q, ROUTES[route], documents=packing.documents)
     scores = sum(int(call.args[0].numel) for call in logits_of.call_args_list)
     plan = plan_for(ROUTES[route], packing, Shape(1, 2, 150, 150), q.device, False)
-    assert backend.computed_pairs(plan, 128, dtype, q.device) == scores > 0
+    assert backend.computed_pairs(q, q, plan, kernels.Scoring(1.0)) == scores > 0

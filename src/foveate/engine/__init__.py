@@ -22,7 +22,7 @@ def attend(
     scoring: Scoring,
     *,
     needs_lse: bool,
-    plans: dict[Any, Plan] | None = None,
+    plans: dict[Any, Plan | None] | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention on checked arguments. A caller whose `packing` cannot change may keep its `plans` between calls."""
     if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1:

@@ -17,7 +17,7 @@ _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor[] tensors, "
     "str words, SymInt[] numbers, int[] functions, float scale, float? softcap, float dropout_p"
 )
-# Inductor's CUDA graphs own all memory allocated in them, and cached plans outlive a call. It runs these between graphs.
+# Inductor's CUDA graphs own all memory allocated in them, and cached plans outlive a call: these run between graphs.
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
 torch.library.define("foveate::attend", f"({_CALL}) -> (Tensor, Tensor)", tags=_TAGS)
 torch.library.define(
@@ -89,7 +89,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
         out, lse, d_out, d_lse, q, k, v, sinks, seed, tensors, *ctx.rest
     )
     # Autograd wants a list back for each argument that could be a list of tensors, which an empty one could.
-    rest = [[] if value == [] else None for value in ctx.rest]
+    rest: list[Any] = [[] if value == [] else None for value in ctx.rest]
     return *gradients, None if sinks is None else d_sinks, None, [None] * len(tensors), *rest
 
 

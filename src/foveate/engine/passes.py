@@ -25,8 +25,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan | None, scoring: Scoring
         if scoring.sink_logits is not None:
             lse[:] = scoring.sink_logits[:, None]
         return empty_like(q, v.shape[3], q.dtype).zero_(), lse
-    # Sums stay wide under autocast. This guard costs a tenth of what `torch.autocast` does.
-    with torch._C._DisableAutocast():
+    # Sums stay wide under autocast, and schedules on the host under a default device. The public guards are slower.
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
         return kernels.backend_for(q.device).forward(q, k, v, plan, scoring)
 
 
@@ -48,7 +48,7 @@ def backward(
         d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))
         delta = torch.zeros_like(lse) if d_lse is None else -d_lse
     else:
-        with torch._C._DisableAutocast():
+        with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
             d_q, d_k, d_v, delta = kernels.backend_for(q.device).backward(
                 q, k, v, out, lse, d_out, d_lse, plan, scoring
             )

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from foveate.kernels import Scoring
+from foveate.kernels.cpu import onednn
 from foveate.patterns import Causal, Full, Pattern
 from foveate.planning import Packing
 
@@ -20,7 +21,7 @@ def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, 
     if size != v.shape[3] or q.numel() == 0 or kv_len == 0 or scoring.scale <= 0 or not _flash_is_enabled():
         return False
     if not q.is_cuda:
-        return q.is_cpu
+        return q.is_cpu and not _is_outrun(q, kv_len)
     # Its backward pass adds with atomics, and below sm90 lacks the largest heads.
     return (
         q.dtype != torch.float32
@@ -36,11 +37,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float) -> T
     batch, heads, q_len, size = q.shape
     if q_len == 1 and q.is_cpu:
         # A group's heads share one read of the keys.
-        return scaled_dot_product_attention(q.view(batch, k.shape[1], -1, size), k, v, scale=scale).reshape(q.shape)
+        return scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, size), k, v, scale=scale).reshape(q.shape)
     # Under `torch.compile` a comparison of sizes is symbolic, and SDPA wants a plain bool.
     is_causal = True if type(pattern) is Causal and q_len > 1 else False  # noqa: SIM210
     is_grouped = True if heads != k.shape[1] else False  # noqa: SIM210
     return scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, enable_gqa=is_grouped)
+
+
+def _is_outrun(q: Tensor, kv_len: int) -> bool:
+    """SDPA multiplies with MKL. Where oneDNN is faster, so are our tiles, once a call is large enough to fill them."""
+    batch, heads, q_len, size = q.shape
+    is_large = min(q_len, kv_len) >= 256 and size >= 32 and batch * heads * q_len * kv_len >= 2**21
+    return onednn.SUITS_PROCESSOR and q.dtype != torch.float64 and is_large
 
 
 def _flash_is_enabled() -> bool:

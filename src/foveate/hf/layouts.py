@@ -19,7 +19,7 @@ from foveate.planning import Packing, Plan
 class Layout(NamedTuple):
     pattern: Pattern
     packing: Packing
-    plans: dict[Any, Plan] | None = None
+    plans: dict[Any, Plan | None] | None = None
     row: Tensor | None = None  # the same as a mask, for a step of generation that needs no plan
 
 

@@ -40,8 +40,7 @@ class Call(NamedTuple):
         if self.is_dense or vendor.serves(q, k, v, self.pattern, self.packing, self.scoring):
             return self.dense_pairs()
         plan = passes.plan(q, k, self.pattern, self.packing, False)
-        backend = kernels.backend_for(self.device)
-        return 0 if plan is None else backend.computed_pairs(plan, q.shape[3], self.dtype, self.device)
+        return 0 if plan is None else kernels.backend_for(self.device).computed_pairs(q, v, plan, self.scoring)
 
 
 def record(layer: nn.Module, call: Call) -> None:

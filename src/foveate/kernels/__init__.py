@@ -37,7 +37,7 @@ class Backend(Protocol):
         `delta` may be None where there are no sink logits, whose gradient needs it.
         """
 
-    def computed_pairs(self, plan: Plan, head_size: int, dtype: torch.dtype, device: torch.device) -> int:
+    def computed_pairs(self, q: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> int:
         """How many scores the forward pass computes, hidden ones included."""
 
 

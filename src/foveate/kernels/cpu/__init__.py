@@ -1,50 +1,42 @@
 """The back end made of PyTorch operations: for the CPU, and for devices that Triton does not serve.
 
 A plan becomes a sequence of steps, each a batch of equal tiles that fits in the processor's cache. A step goes through
-PyTorch's fused kernel where that can serve it, and through matrix products where it cannot.
+batched matrix products or through PyTorch's fused kernel, whichever is faster for its shape and can serve it.
 """
 
-from collections.abc import Iterator
+import math
 
 import torch
 from torch import Tensor
 
-from foveate.kernels.cpu import fused, products, schedule
-from foveate.kernels.cpu.steps import Budget, Call, Step
+from foveate.kernels.cpu import fused, onednn, products
+from foveate.kernels.cpu.schedule import ONLY_SLIGHT, TALL, Schedule, Style
+from foveate.kernels.cpu.steps import Step
+from foveate.kernels.cpu.whole import Whole
 from foveate.kernels.scoring import Scoring
 from foveate.kernels.tensors import empty_like, wide
 from foveate.planning import Plan
 
 NEEDS_TRANSPOSED = False
+PAIRS_PER_THREAD = 2**19  # in a step
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tuple[Tensor, Tensor]:
     can_fuse, sinks, dtype = fused.serves(q, v, scoring), scoring.sink_logits, wide(q.dtype)
-    if can_fuse and sinks is None and schedule.is_small(plan):
-        whole = schedule.whole(plan, dtype)
-        return fused.attend(*whole.cleaned(q, k, v), whole.mask, whole.empty, scoring.scale)
-
-    lse = q.new_full((*q.shape[:3], 1), -torch.inf, dtype=dtype)
+    if can_fuse and (whole := Whole.of(plan, dtype)):
+        out, lse = whole.attend(q, k, v, scoring.scale)
+    else:
+        schedule = _schedule(plan, v, can_fuse, backward=False)
+        out = empty_like(q, v.shape[3], dtype if schedule.merges or sinks is not None else q.dtype)
+        lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+        if not schedule.writes_every_row:
+            out.zero_()
+        for step in schedule.steps(plan):
+            _attend(q, k, v, out, lse.unsqueeze(-1), step, scoring)
     if sinks is not None:
-        lse[:] = sinks[:, None, None]
-    merges = sinks is not None or any(strip.merges for strip in schedule.strips(plan))
-    out = _zeros_like(q, v.shape[3], dtype if merges else q.dtype)
-    for step in _steps(plan, k, fused.budget(backward=False) if can_fuse else products.budget()):
-        rows, columns = step.rows, step.columns
-        inputs = rows.read(q), columns.read(k), columns.read(v)
-        if can_fuse:
-            part, part_lse = fused.attend(*inputs, step.mask, step.empty, scoring.scale)
-        else:
-            part, part_lse = products.attend(*inputs, step, scoring)
-        part_lse = part_lse.unsqueeze(-1)
-        if step.merges or sinks is not None:
-            total = torch.logaddexp(rows.read(lse), part_lse)
-            rows.blend(out, part, (part_lse - total.clamp(min=torch.finfo(dtype).min)).exp_())
-            rows.write(lse, total)
-        else:
-            rows.write(out, part)
-            rows.write(lse, part_lse)
-    return out.to(q.dtype), lse.squeeze(-1)
+        total = torch.logaddexp(lse, sinks[:, None])
+        out, lse = out.mul_(_share(lse, total).unsqueeze(-1)), total
+    return out if out.dtype == q.dtype else out.to(q.dtype), lse
 
 
 def backward(
@@ -61,8 +53,7 @@ def backward(
     # A row with no key has only hidden scores, whose weights are zero under any finite lse.
     lse, dtype = lse.nan_to_num(nan=torch.nan, neginf=0.0).unsqueeze(-1), lse.dtype
     can_fuse = fused.serves(q, v, scoring) and d_lse is None
-    if can_fuse and scoring.sink_logits is None and schedule.is_small(plan):
-        whole = schedule.whole(plan, dtype)
+    if can_fuse and scoring.sink_logits is None and (whole := Whole.of(plan, dtype)):
         return *fused.gradients(*whole.cleaned(q, k, v), out, lse, d_out, whole.mask, scoring.scale), None
 
     delta = torch.empty_like(lse)
@@ -71,34 +62,57 @@ def backward(
     if d_lse is not None:
         delta -= d_lse.unsqueeze(-1)
 
-    # The fused kernel multiplies half precision as it is. In float32, plain products are faster.
-    can_fuse = can_fuse and q.dtype != dtype
-    totals = [_zeros_like(x, x.shape[3], dtype) for x in (q, k, v)]
-    for step in _steps(plan, k, fused.budget(backward=True) if can_fuse else products.budget()):
-        rows, columns = step.rows, step.columns
-        inputs, upstream = (rows.read(q), columns.read(k), columns.read(v)), (rows.read(lse), rows.read(d_out))
-        if can_fuse:
-            parts = fused.gradients(*inputs, rows.read(out), *upstream, step.mask, scoring.scale)
+    totals = [empty_like(x, x.shape[3], dtype).zero_() for x in (q, k, v)]
+    for step in _schedule(plan, v, can_fuse, backward=True).steps(plan):
+        rows, heads = step.rows, step.heads
+        inputs, upstream = step.inputs(q, k, v), (rows.read(lse, heads), rows.read(d_out, heads))
+        if step.fused:
+            parts = fused.gradients(*inputs, rows.read(out, heads), *upstream, step.whole_mask, scoring.scale)
         else:
-            parts = products.gradients(*inputs, rows.read(delta), *upstream, step, scoring)
-        for tiles, total, part in zip((rows, columns, columns), totals, parts):
-            tiles.add(total, part)
+            parts = products.gradients(*inputs, rows.read(delta, heads), *upstream, step, scoring)
+        rows.add(totals[0], heads, parts[0])
+        for total, part in zip(totals[1:], parts[1:]):
+            step.columns.add(total, step.kv_heads, part)
     d_q, d_k, d_v = (total.to(q.dtype) for total in totals)
     return d_q, d_k, d_v, delta.squeeze(-1)
 
 
-def computed_pairs(plan: Plan, head_size: int, dtype: torch.dtype, device: torch.device) -> int:
-    batch, heads, q_len, kv_len = plan.shape
-    if schedule.is_small(plan):
-        return batch * heads * q_len * kv_len
-    return sum(strip.pairs(batch, heads) for strip in schedule.strips(plan))
+def computed_pairs(q: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> int:
+    can_fuse = fused.serves(q, v, scoring)
+    if can_fuse and Whole.of(plan, wide(q.dtype)):
+        return math.prod(plan.shape)
+    return _schedule(plan, v, can_fuse, backward=False).pairs()
 
 
-def _steps(plan: Plan, k: Tensor, budget: Budget) -> Iterator[Step]:
-    call = Call(plan.shape.batch, plan.shape.heads, k.shape[1], wide(k.dtype), k.device, budget)
-    for strip in schedule.strips(plan):
-        yield from strip.steps(call)
+def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, step: Step, scoring: Scoring) -> None:
+    rows, heads, inputs = step.rows, step.heads, step.inputs(q, k, v)
+    if step.fused:
+        part, part_lse = fused.attend(*inputs, step.whole_mask, step.masks.empty, scoring.scale)
+    else:
+        part, part_lse = products.attend(*inputs, step, scoring)
+    part_lse = part_lse.unsqueeze(-1)
+    if step.merges:
+        total = torch.logaddexp(rows.read(lse, heads), part_lse)
+        part, part_lse = rows.read(out, heads).lerp(part.to(out.dtype), _share(part_lse, total)), total
+    rows.write(out, heads, part)
+    rows.write(lse, heads, part_lse)
 
 
-def _zeros_like(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:
-    return empty_like(x, size, dtype).zero_()
+def _share(part: Tensor, total: Tensor) -> Tensor:
+    """From two lses. A row with no key in either has none."""
+    return (part - total.clamp(min=torch.finfo(total.dtype).min)).exp_()
+
+
+def _schedule(plan: Plan, v: Tensor, can_fuse: bool, backward: bool) -> Schedule:
+    if not can_fuse:
+        fuse_from = math.inf
+    elif fused.has_matrix_unit(v.dtype):
+        fuse_from = 0
+    elif backward or v.dtype.itemsize == 2 or (v.dtype == torch.float32 and onednn.is_faster()):
+        fuse_from = ONLY_SLIGHT
+    else:
+        fuse_from = TALL
+    style = Style(v.shape[1], min(torch.get_num_threads(), 32) * PAIRS_PER_THREAD, fuse_from, wide(v.dtype), v.device)
+    if style not in plan.derived:
+        plan.derived[style] = Schedule(plan, style)
+    return plan.derived[style]

@@ -3,20 +3,21 @@
 import torch
 from torch import Tensor
 
-from foveate.kernels.cpu.steps import MOST_COLUMNS, Budget
 from foveate.kernels.scoring import Scoring
 
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_capabilities = torch.cpu.get_capabilities()
+_NATIVE = {torch.bfloat16: _capabilities.get("amx_bf16"), torch.float16: _capabilities.get("amx_fp16")}
+
+
+def has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Whether the kernel multiplies half precision faster than products in float32 would."""
+    return bool(_NATIVE.get(dtype))
 
 
 def serves(q: Tensor, v: Tensor, scoring: Scoring) -> bool:
     return q.is_cpu and q.shape[3] == v.shape[3] and scoring.softcap is None and scoring.seed is None
-
-
-def budget(backward: bool) -> Budget:
-    # The kernel blocks its scores itself. These limits keep gathered tiles, masks and results in the cache.
-    return Budget(pairs=torch.get_num_threads() * 2 ** (19 if backward else 20), rows=4096, columns=MOST_COLUMNS)
 
 
 def attend(
@@ -25,7 +26,7 @@ def attend(
     batch, heads, rows, size = q.shape
     if rows == 1 and heads != k.shape[1] and (mask is None or mask.shape[1] == 1):
         # A group's heads share one read of the keys.
-        out, lse = _forward(q.view(batch, k.shape[1], -1, size), k, v, attn_mask=mask, scale=scale)
+        out, lse = _forward(q.reshape(batch, k.shape[1], -1, size), k, v, attn_mask=mask, scale=scale)
         out, lse = out.reshape(q.shape), lse.reshape(batch, heads, 1)
     else:
         out, lse = _forward(q, k, v, attn_mask=mask, scale=scale)

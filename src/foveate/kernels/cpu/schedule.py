@@ -1,67 +1,141 @@
-"""A plan's passes as steps. What can be worked out ahead is kept with the plan."""
+"""A plan as a sequence of steps, each a batch of equal tiles that fits the processor's cache."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from foveate.kernels.cpu.lists import list_strips
-from foveate.kernels.cpu.staircases import range_strips
-from foveate.kernels.cpu.steps import Call, Step
+from foveate.kernels.cpu.batching import LANES, LOWEST, STEP_COST, Batch, batches, spans
+from foveate.kernels.cpu.lists import ListTiles
+from foveate.kernels.cpu.ranges import MOST_COLUMNS, RangeTiles
+from foveate.kernels.cpu.steps import Masks, Step
+from foveate.kernels.cpu.tiles import Lattice, Tiles, tiles_of
 from foveate.planning import Plan, RangePass
-from foveate.planning.dense import count_pairs
 
-SMALL = 160 * 160  # up to this many pairs, one masked call of the fused kernel beats any tiling
-
-
-class Strip(Protocol):
-    """Any number of tiles of one shape."""
-
-    @property
-    def merges(self) -> bool: ...
-
-    def pairs(self, batch: int, heads: int) -> int: ...
-
-    def steps(self, call: Call) -> Iterator[Step]: ...
+TALL = 192  # where products are no faster than in the fused kernel, it wins from this height
+ONLY_SLIGHT = 2**31  # no height: the fused kernel gets only the steps that are too slight for products
+MOST_KEPT = 2**25  # bytes of masks and indices that stay with a plan which is used again
 
 
-class Whole(NamedTuple):
-    """A small call as one masked step."""
+class Style(NamedTuple):
+    """All that a schedule depends on, besides its plan."""
 
-    mask: Tensor
-    empty: Tensor | None  # (batch, heads, q_len) rows with no key
-    unseen: Tensor | None  # (batch, 1, kv_len, 1) keys with no row
-
-    def cleaned(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Padding may hold NaN, which a mask does not stop."""
-        if self.empty is not None:
-            q = q.masked_fill(self.empty[..., None], 0)
-        if self.unseen is not None:
-            k, v = k.masked_fill(self.unseen, 0), v.masked_fill(self.unseen, 0)
-        return q, k, v
+    kv_heads: int
+    pairs: int  # in one step
+    fuse_from: float  # the height of tiles from which the fused kernel beats products; infinite if it cannot serve
+    dtype: torch.dtype  # of masks
+    device: torch.device
 
 
-def is_small(plan: Plan) -> bool:
-    return plan.shape.q_len * plan.shape.kv_len <= SMALL
-
-
-def whole(plan: Plan, dtype: torch.dtype) -> Whole:
-    if dtype not in plan.derived:
-        seen = count_pairs(plan.passes, plan.shape.q_len, plan.shape.kv_len)
-        empty, unseen = seen.amax(3) == 0, seen.amax((1, 2))[:, None, :, None] == 0
-        mask = torch.zeros_like(seen, dtype=dtype).masked_fill_(seen == 0, -torch.inf)
-        plan.derived[dtype] = Whole(mask, empty if empty.any() else None, unseen if unseen.any() else None)
-        plan.nbytes += mask.nbytes
-    return plan.derived[dtype]
-
-
-def strips(plan: Plan) -> Sequence[Strip]:
-    if "strips" not in plan.derived:
-        found: list[Strip] = []
+class Schedule:
+    def __init__(self, plan: Plan, style: Style) -> None:
+        self.parts: list[_Part] = []
         for one in plan.passes:
-            found += range_strips(one, bool(found)) if isinstance(one, RangePass) else list_strips(one, bool(found))
-        plan.derived["strips"] = found
-        # Strips hold about as much again as the passes.
-        plan.nbytes *= 2
-    return plan.derived["strips"]
+            one, merges = tree_map_only(torch.Tensor, torch.Tensor.cpu, one), bool(self.parts)
+            if isinstance(one, RangePass):
+                # For a few queries, copying keys costs more than the products, so each range is a view of its own.
+                for bounds in one.bounds.split(1, 1) if plan.shape.q_len < LANES else [one.bounds]:
+                    group, for_fused = plan.shape.heads // style.kv_heads, style.fuse_from <= TALL
+                    source = RangeTiles(one._replace(bounds=bounds), plan.shape.heads, group, for_fused)
+                    self.parts.append(_Part(source, plan, style, bool(self.parts)))
+            else:
+                heads = range(one.spans.shape[1]) if one.spans.shape[1] > 1 else [None]
+                self.parts += [_Part(ListTiles(one, head), plan, style, merges) for head in heads]
+        self.merges = any(part.merges or part.is_cut for part in self.parts)
+        self.writes_every_row = sum(part.rows for part in self.parts if not part.merges) == math.prod(plan.shape[:3])
+        self.runs, self.kept = 0, list[Step]()
+        # Tiles hold about as much again as the passes.
+        plan.nbytes += sum(x.nbytes for one in plan.passes for x in one if x is not None)
+
+    def pairs(self) -> int:
+        return sum(len(x.numbers) * x.height * x.width * part.heads for part in self.parts for x in part.batches)
+
+    def steps(self, plan: Plan) -> Iterator[Step]:
+        """Made a few at a time, so that memory stays linear. The second run keeps them, if they are small."""
+        self.runs += 1
+        if self.kept:
+            yield from self.kept
+            return
+        kept, nbytes = list[Step](), 0 if self.runs == 2 else MOST_KEPT
+        for steps in itertools.chain.from_iterable(self.parts):
+            yield from steps
+            if nbytes < MOST_KEPT:
+                kept += steps
+                nbytes += steps[0].nbytes
+        if nbytes < MOST_KEPT:
+            self.kept = kept
+            plan.nbytes += nbytes
+
+
+class _Part:
+    """The tiles of one pass. Where all sequences share the pass, its tiles are numbered once for each."""
+
+    def __init__(self, source: RangeTiles | ListTiles, plan: Plan, style: Style, merges: bool) -> None:
+        self.source, self.style, self.merges = source, style, merges
+        batch, heads, q_len, _ = plan.shape
+        self.group = heads // style.kv_heads
+        self.heads, self.stacked = (heads, self.group) if source.head is None else (1, 1)
+        self.planes, self.tops, copies = source.planes.tolist(), source.tops.tolist(), batch // source.batch
+        heights, widths, room = (x.repeat(copies) for x in (source.heights, source.widths, source.room))
+        pairs = STEP_COST // self.heads if q_len < LANES and source.batch > 1 else style.pairs // self.stacked
+        is_coarse = style.fuse_from > TALL and q_len >= LANES
+        self.batches = list(batches(heights, widths, room, self.heads, pairs, is_coarse))
+        self.rows = int(source.heights[source.widths > 0].sum()) * copies * self.heads
+        self.is_cut = any(x.width > self._most_columns(x) for x in self.batches)
+
+    def __iter__(self) -> Iterator[list[Step]]:
+        """Steps that differ only in their heads come together, and share their indices and masks."""
+        for batch in self.batches:
+            fused = self._fuses(batch)
+            for span in spans(batch.width, self._most_columns(batch), 256):
+                rows, columns, masks = (self._view if batch.is_view else self._gather)(batch, span, fused)
+                if self.style.device.type != "cpu":
+                    masks = masks.to(self.style.device)
+                fit = self.style.pairs // (len(batch.numbers) * max(batch.height, LOWEST) * (span.stop - span.start))
+                # The fused kernel holds nothing of a view's keys.
+                fit = self.heads if fused and batch.height < LANES and isinstance(columns, Lattice) else fit
+                rest = rows, columns, masks, self.merges or span.start > 0, fused
+                yield [Step(heads, kv_heads, *rest) for heads, kv_heads in self._heads(fit)]
+
+    def _fuses(self, batch: Batch) -> bool:
+        # Products take several operations, and new code for an odd shape.
+        pairs = len(batch.numbers) * batch.height * batch.width * self.heads
+        is_odd = batch.height % LANES or batch.width % LANES
+        is_slight = batch.height < LANES or pairs < (2 * STEP_COST if is_odd else STEP_COST // 4)
+        return batch.height >= self.style.fuse_from or (is_slight and self.style.fuse_from < math.inf)
+
+    def _most_columns(self, batch: Batch) -> int:
+        fit = self.style.pairs // (batch.height * self.stacked) // 256 * 256
+        return MOST_COLUMNS if self._fuses(batch) else min(max(fit, 512), MOST_COLUMNS)
+
+    def _heads(self, fit: int) -> list[tuple[slice, slice]]:
+        """The query heads and key heads of each step."""
+        if (head := self.source.head) is not None:
+            return [(slice(head, head + 1), slice(head // self.group, head // self.group + 1))]
+        shared = spans(self.style.kv_heads, max(1, fit // self.group))
+        return [(slice(x.start * self.group, x.stop * self.group), x) for x in shared]
+
+    def _view(self, batch: Batch, span: slice, fused: bool) -> tuple[Tiles, Tiles, Masks]:
+        source, (copy, tile) = self.source, divmod(batch.numbers[0], len(self.tops))
+        assert isinstance(source, RangeTiles)
+        sequence, top = copy + self.planes[tile], self.planes[tile] * source.length + self.tops[tile]
+        rows = Lattice(1, batch.height, sequence, source.first_rows[tile])
+        columns = Lattice(1, span.stop - span.start, sequence, source.first_columns[tile] + span.start)
+        return rows, columns, source.masks([tile], slice(top, top + batch.height), span, fused, self.style.dtype)
+
+    def _gather(self, batch: Batch, span: slice, fused: bool) -> tuple[Tiles, Tiles, Masks]:
+        source, device, numbers = self.source, self.style.device, torch.tensor(batch.numbers)
+        tiles = numbers % len(self.tops)
+        planes = source.planes[tiles]
+        sequences = numbers // len(self.tops) + planes
+        places = source.tops[tiles, None] + torch.arange(batch.height)
+        return (
+            tiles_of(sequences, source.rows(tiles, places), device),
+            tiles_of(sequences, source.columns(tiles, span), device),
+            source.masks(
+                tiles.tolist(), places.add(planes[:, None], alpha=source.length), span, fused, self.style.dtype
+            ),
+        )

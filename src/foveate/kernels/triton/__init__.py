@@ -51,11 +51,11 @@ def backward(
     return d_q.to(q.dtype), d_k.to(q.dtype), d_v.to(q.dtype), shifts[..., 1]
 
 
-def computed_pairs(plan: Plan, head_size: int, dtype: torch.dtype, device: torch.device) -> int:
+def computed_pairs(q: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> int:
     batch, heads, q_len, _ = plan.shape
     total = 0
     for one in plan.passes:
-        height, width = tiling_for("forward", one, head_size, head_size, 1, dtype, device)[:2]
+        height, width = tiling_for("forward", one, q.shape[3], v.shape[3], 1, q.dtype, q.device)[:2]
         if isinstance(one, ListedPass):
             columns = (one.spans[..., 2] - one.spans[..., 0]) * TILE
             columns = columns.repeat_interleave(TILE // height, 2)[..., : -(-q_len // height)]

@@ -1,0 +1,81 @@
+"""Which tiles share a step: those of about one shape, as many as fit the cache.
+
+oneDNN generates code for each new shape, which takes as long as a step. So unless most tiles have one shape, heights,
+widths and counts come from short lists, and the next packing of documents meets the same shapes.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+STEP_COST = 2**18  # the pairs that could be computed in the time that it takes to gather and set up a batch
+LANES = 16  # kernels are scalar on what is left past a multiple of this
+LOWEST = 32  # a tile with fewer rows takes as long, since reading its keys does
+RARE = 8  # fewer tiles than this of one shape are not worth gathering
+
+
+class Batch(NamedTuple):
+    numbers: list[int]  # of its tiles
+    height: int
+    width: int  # they are padded to this
+    is_view: bool = False  # known to be one tile whose rows and columns are runs
+
+
+def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: int, coarse: bool) -> Iterator[Batch]:
+    """One head of a batch has at most `pairs`, unless it is a single tile. A tile is a view up to `room` columns."""
+    tiles = torch.stack([torch.arange(len(widths)), heights, widths, room])[:, widths > 0]
+    if not tiles.numel():
+        return
+    unit = LANES if heights.max() >= LANES else 1
+    shapes = tiles[1] << 32 | _round_up(tiles[2], unit)
+    height, width = divmod(usual := int(shapes.median()), 2**32)
+    if 2 * (count := int((is_usual := shapes == usual).sum())) > max(len(shapes), 2):
+        numbers, tiles = tiles[0, is_usual].tolist(), tiles[:, ~is_usual]
+        for span in spans(count, max(1, pairs // (max(height, LOWEST) * width))):
+            yield Batch(numbers[span], height, width)
+
+    numbers, heights, exact, room = tiles
+    widths = _round_up(exact, unit)
+    if coarse:
+        # A large tile is worth code of its own.
+        widths = _round_up(widths, _grain(widths, 2).minimum(_grain(2 * STEP_COST // (heights * heads), 0)))
+    _, shape, counts = (heights << 32 | widths).unique(return_inverse=True, return_counts=True)
+    is_large = heights.clamp(min=LOWEST) * widths * heads >= STEP_COST // 4
+    is_alone = (room >= exact) & (is_large | (counts[shape] < RARE))
+    # In order, so that a document's keys are still in the cache for its next tile.
+    for number, height, width in torch.stack([numbers, heights, widths.minimum(room)], 1)[is_alone].tolist():
+        yield Batch([number], height, width, is_view=True)
+    rest = sorted(torch.stack([heights, -widths, numbers], 1)[~is_alone].tolist())
+    for height, alike in itertools.groupby(rest, key=lambda tile: tile[0]):
+        yield from _gathered([(-width, number) for _, width, number in alike], height, heads, pairs)
+
+
+def _gathered(tiles: list[tuple[int, int]], height: int, heads: int, pairs: int) -> Iterator[Batch]:
+    """From the widest tile down, as many as waste less on padding than another step would cost."""
+    before, first, rows = [0, *itertools.accumulate(width for width, _ in tiles)], 0, max(height, LOWEST)
+    while first < len(tiles):
+        width = tiles[first][0]
+        count = 1 << max(1, min(len(tiles) - first, pairs // (rows * width))).bit_length() - 1
+        while (count * width - before[first + count] + before[first]) * rows * heads > STEP_COST:
+            count //= 2
+        yield Batch(sorted(number for _, number in tiles[first : first + count]), height, width)
+        first += count
+
+
+def spans(length: int, most: int, unit: int = 1) -> list[slice]:
+    """Cut `length` into the fewest parts of at most `most`, about equal. They and `most` are multiples of `unit`."""
+    size = -(-length // -(-length // most))
+    size += -size % unit
+    return [slice(first, min(first + size, length)) for first in range(0, length, size)]
+
+
+def _grain(sizes: Tensor, bits: int) -> Tensor:
+    """A power of two, at least 32, which leaves `bits` binary digits after a size's first."""
+    return torch.pow(2, (sizes.clamp(min=1).float().log2().long() - bits).clamp(min=5))
+
+
+def _round_up(sizes: Tensor, unit: Tensor | int) -> Tensor:
+    return -(-sizes // unit) * unit

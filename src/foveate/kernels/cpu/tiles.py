@@ -1,0 +1,109 @@
+"""A batch of equal tiles of tokens, read as `(tiles, heads, size, features)` and written likewise."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Lattice(NamedTuple):
+    """Tiles that are a view, however far they overlap.
+
+    Token `c` of tile `t` is `token + t * tile_step + c * token_step` of sequence `sequence + t * sequence_step`.
+    """
+
+    tiles: int
+    size: int
+    sequence: int
+    token: int
+    sequence_step: int = 0
+    tile_step: int = 0
+    token_step: int = 1
+    nbytes: int = 0
+
+    def indices(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The `(tiles,)` sequences and the `(tiles, size)` tokens."""
+        tile, lane = torch.arange(self.tiles, device=device), torch.arange(self.size, device=device)
+        tokens = self.token + tile[:, None] * self.tile_step + lane * self.token_step
+        return self.sequence + tile * self.sequence_step, tokens
+
+    def read(self, x: Tensor, heads: slice) -> Tensor:
+        sequence, head, token, feature = x.stride()
+        return x.as_strided(
+            (self.tiles, heads.stop - heads.start, self.size, x.shape[3]),
+            (self.sequence_step * sequence + self.tile_step * token, head, self.token_step * token, feature),
+            x.storage_offset() + self.sequence * sequence + heads.start * head + self.token * token,
+        )
+
+    def write(self, x: Tensor, heads: slice, values: Tensor) -> None:
+        self.read(x, heads).copy_(values)
+
+    def add(self, x: Tensor, heads: slice, values: Tensor) -> None:
+        target = self.read(x, heads)
+        # Tiles share no token within this many of their own.
+        apart = self.tile_step // math.gcd(self.tile_step, self.token_step)
+        are_interleaved = 0 < self.tiles * self.tile_step <= self.token_step
+        if self.tiles == 1 or self.sequence_step or apart >= self.size or are_interleaved:
+            target.add_(values)
+        elif apart == 0:
+            target[0].add_(values.sum(0))
+        else:
+            axis, size = (0, 1) if apart * self.tiles < self.size else (2, apart)
+            for part, value in zip(target.split(size, axis), values.split(size, axis)):
+                part.add_(value)
+
+
+class Gathered:
+    """Tiles of any tokens. Where a token repeats, it must be written with equal values."""
+
+    def __init__(self, sequences: Tensor, tokens: Tensor) -> None:
+        self.sequences, self.tokens = sequences, tokens
+        self.rows: dict[tuple[int, ...], Tensor] = {}  # for each layout of a tensor
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.tokens, *list(self.rows.values())))
+
+    def indices(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        return self.sequences, self.tokens
+
+    def read(self, x: Tensor, heads: slice) -> Tensor:
+        matrix, rows = self._locate(x, heads)
+        return matrix.index_select(0, rows).view(len(self.tokens), -1, self.tokens.shape[1], x.shape[3])
+
+    def write(self, x: Tensor, heads: slice, values: Tensor) -> None:
+        matrix, rows = self._locate(x, heads)
+        matrix.index_copy_(0, rows, values.to(x.dtype).reshape(len(rows), -1))
+
+    def add(self, x: Tensor, heads: slice, values: Tensor) -> None:
+        matrix, rows = self._locate(x, heads)
+        matrix.index_add_(0, rows, values.to(x.dtype).reshape(len(rows), -1))
+
+    def _locate(self, x: Tensor, heads: slice) -> tuple[Tensor, Tensor]:
+        """`x` as a matrix, whose first axis is three times as fast to index as any other, and the tiles' rows in it."""
+        (batch, _, length, features), strides, count = x.shape, x.stride(), heads.stop - heads.start
+        unit = math.gcd(*strides[:3]) or 1
+        _, sequence, head, token = layout = count, *(stride // unit for stride in strides[:3])
+        if layout not in self.rows:
+            planes = (torch.arange(count, device=x.device) * head).add(self.sequences[:, None], alpha=sequence)
+            self.rows[layout] = planes[..., None].add(self.tokens[:, None], alpha=token).reshape(-1)
+        shape = 1 + (batch - 1) * sequence + (count - 1) * head + (length - 1) * token, features
+        return x.as_strided(shape, (unit, strides[3]), x.storage_offset() + heads.start * strides[1]), self.rows[layout]
+
+
+Tiles = Lattice | Gathered
+
+
+def tiles_of(sequences: Tensor, tokens: Tensor, device: torch.device) -> Tiles:
+    """A view where the `(tiles,)` sequences and `(tiles, size)` tokens allow one."""
+    (count, size), listed, corner = tokens.shape, sequences.tolist(), tokens[:2, :2].tolist()
+    steps = listed[1 % count] - listed[0], corner[-1][0] - corner[0][0], corner[0][-1] - corner[0][0] + (size == 1)
+    if (
+        min(steps[0], steps[1], steps[2] - 1) >= 0
+        and listed == [listed[0] + steps[0] * tile for tile in range(count)]
+        and torch.equal(tokens[1:], tokens[:-1] + steps[1])
+        and bool((tokens[0].diff() == steps[2]).all())
+    ):
+        return Lattice(count, size, listed[0], corner[0][0], *steps)
+    return Gathered(sequences.to(device), tokens.to(device))

@@ -1,0 +1,61 @@
+"""A call so small that one masked run of the fused kernel beats any tiling."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveate.kernels.cpu import fused
+from foveate.planning import Plan, RangePass
+from foveate.planning.dense import count_pairs
+
+SMALL = 160 * 160  # pairs
+FEW_HIDDEN = 800  # keys that one query may read in vain
+
+
+class Whole(NamedTuple):
+    mask: Tensor
+    empty: Tensor | None  # (batch, heads, q_len) rows with no key
+    unseen: Tensor | None  # (batch, 1, kv_len, 1) keys with no row
+
+    @staticmethod
+    def of(plan: Plan, dtype: torch.dtype) -> "Whole | None":
+        """None unless the call is small."""
+        if dtype not in plan.derived:
+            plan.derived[dtype] = _spell_out(plan, dtype) if _is_small(plan) else None
+        return plan.derived[dtype]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        out, lse = fused.attend(q, k, v, self.mask, self.empty, scale)
+        # Looking at the result costs less than cleaning the inputs.
+        if (self.empty is not None or self.unseen is not None) and not abs(out.sum().item()) < torch.inf:
+            return fused.attend(*self.cleaned(q, k, v), self.mask, self.empty, scale)
+        return out, lse
+
+    def cleaned(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Padding may hold NaN, which a mask does not stop."""
+        if self.empty is not None:
+            q = q.masked_fill(self.empty[..., None], 0)
+        if self.unseen is not None:
+            k, v = k.masked_fill(self.unseen, 0), v.masked_fill(self.unseen, 0)
+        return q, k, v
+
+
+def _is_small(plan: Plan) -> bool:
+    _, _, q_len, kv_len = plan.shape
+    if max(q_len, 32) * kv_len <= SMALL:
+        return True
+    if q_len > 1:
+        return False
+    seen = sum(
+        float(one.bounds.diff(dim=2).sum()) / len(one.bounds) for one in plan.passes if isinstance(one, RangePass)
+    )
+    return kv_len - seen <= FEW_HIDDEN
+
+
+def _spell_out(plan: Plan, dtype: torch.dtype) -> Whole:
+    seen = count_pairs(plan.passes, plan.shape.q_len, plan.shape.kv_len)
+    empty, unseen = seen.amax(3) == 0, seen.amax((1, 2))[:, None, :, None] == 0
+    mask = torch.zeros_like(seen, dtype=dtype).masked_fill_(seen == 0, -torch.inf)
+    plan.nbytes += mask.nbytes
+    return Whole(mask, empty if empty.any() else None, unseen if unseen.any() else None)
