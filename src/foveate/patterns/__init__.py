@@ -3,7 +3,7 @@
 from foveate.patterns.bands import Causal, Chunks, Sinks, Strided, Window
 from foveate.patterns.base import Full, Pattern
 from foveate.patterns.blocks import Blocks
-from foveate.patterns.marked import Global
+from foveate.patterns.marked import Global, Summaries
 from foveate.patterns.masks import Mask, Rule
 from foveate.patterns.presets import bigbird, longformer, sparse_transformer
 
@@ -18,6 +18,7 @@ __all__ = [
     "Rule",
     "Sinks",
     "Strided",
+    "Summaries",
     "Window",
     "bigbird",
     "longformer",

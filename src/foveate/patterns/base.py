@@ -89,7 +89,7 @@ class Pattern:
             return NotImplemented
         if isinstance(self, Full) or isinstance(other, Nothing):
             return self
-        return other if isinstance(other, Full) or isinstance(self, Nothing) else Union(_parts(Union, self, other))
+        return other if isinstance(other, Full) or isinstance(self, Nothing) else _combine(Union, self, other)
 
     def __and__(self, other: "Pattern") -> "Pattern":
         if not isinstance(other, Pattern):
@@ -98,7 +98,7 @@ class Pattern:
             return self
         if isinstance(other, Nothing) or isinstance(self, Full):
             return other
-        return Intersection(_parts(Intersection, self, other))
+        return _combine(Intersection, self, other)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a pattern has no truth value: combine patterns with `|` and `&`, not `or` and `and`")
@@ -207,8 +207,11 @@ def whole_number(value: Any, name: str, least: int) -> int:
     return min(number, FAR)
 
 
-def _parts(kind: type[Combination], *patterns: Pattern) -> tuple[Pattern, ...]:
-    return tuple([part for pattern in patterns for part in (pattern.parts if isinstance(pattern, kind) else [pattern])])
+def _combine(kind: type[Combination], left: Pattern, right: Pattern) -> Pattern:
+    parts, others = (list(x.parts) if isinstance(x, kind) else [x] for x in (left, right))
+    # A model's causal mask joined with `Causal()` is still plain causal attention, which has the fastest kernels.
+    parts += [x for x in others if x.__match_args__ or not any([type(part) is type(x) for part in parts])]  # noqa: C419
+    return kind(tuple(parts)) if len(parts) > 1 else parts[0]
 
 
 def _unite(terms: list[tuple[int, Pattern]]) -> dict[int, Pattern]:

@@ -108,7 +108,7 @@ def _squeezed(values: Tensor, axis: int) -> Tensor:
 def _hash(seed: int, draw: int, *values: Tensor) -> Tensor:
     """32 well-mixed bits, the same on every device and release."""
     state = torch.full_like(values[0], seed)
-    for value in (draw, *values):
+    for value in (torch.full_like(state, draw), *values):
         state = state + value + 0x3C6EF372
         for _ in range(2):
             state = state & 0xFFFFFFFF

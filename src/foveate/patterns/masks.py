@@ -12,6 +12,9 @@ from foveate.patterns.tables import Table
 from foveate.patterns.tokens import Shape, Tokens
 from foveate.patterns.tracing import MaskMod, trace
 
+# What PyTorch turns off by default.
+_EXCLUDED = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
+
 
 @immutable
 class Mask(Table):
@@ -46,7 +49,8 @@ class Rule(Pattern):
     def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
         zero = queries.index.new_zeros((), dtype=torch.long)
         for_row = torch.vmap(lambda row, j: self.mask_mod(zero, zero, row, j), in_dims=(None, 0))
-        with _IndexUnderVmap():
+        # An operator may run inside a dispatch mode, which turns vmap off. A compiled graph does on its first call.
+        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), _EXCLUDED), _IndexUnderVmap():
             return torch.vmap(torch.vmap(for_row, in_dims=(0, None)))(
                 queries.index[:, :, 0].long(), keys.index[:, 0].long()
             )
@@ -71,7 +75,7 @@ class _IndexUnderVmap(TorchFunctionMode):
         for axis, item in reversed(list(enumerate(index))):
             if isinstance(item, int):
                 table = table.select(axis, item)
-        index = [item for item in index if not isinstance(item, int)]
+        index = tuple(item for item in index if not isinstance(item, int))
         if any(isinstance(item, Tensor) for item in index) and all(
             isinstance(item, Tensor) or item == slice(None) for item in index
         ):

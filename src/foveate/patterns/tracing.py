@@ -1,4 +1,4 @@
-"""What a mask function computes, as a value. With it, a plan is reused exactly as long as the function's answers hold."""
+"""What a mask function computes, as a value: a plan is reused exactly as long as the function's answers hold."""
 
 from collections.abc import Callable
 from types import EllipsisType, NoneType
