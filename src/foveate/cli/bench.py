@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.table import Column, Table
+from rich.table import Table
 
 from foveate.analysis import labels
 from foveate.cli import printing
@@ -47,7 +46,7 @@ def _ladder(report: dict[str, Any]) -> Iterator[Table | str]:
         if not (rows := [row for row in report["rows"] if mode in row]):
             continue
         yield f"\n{title}"
-        table = _table("row", "ms", "first ms", "MiB", "× floor", "<peer", "its ms", "its MiB", "speed-up")
+        table = printing.table("row", "ms", "first ms", "MiB", "× floor", "peer", "its ms", "its MiB", "speed-up")
         problems: dict[str, list[str]] = {}
         for row in rows:
             ours, peers, floor = (row[mode][part] for part in ("foveate", "peers", "floor_seconds"))
@@ -77,28 +76,22 @@ def _ladder(report: dict[str, Any]) -> Iterator[Table | str]:
 def _extremes(report: dict[str, Any]) -> Iterator[Table | str]:
     if found := report.get("small_calls"):
         yield f"\nCalls at {found[0]['tokens']} tokens"
-        table = _table("method", "µs", "SDPA's µs")
+        table = printing.table("method", "µs", "SDPA's µs")
         for row in found:
             table.add_row(row["method"], f"{row['seconds'] * 1e6:.0f}", f"{row['sdpa_seconds'] * 1e6:.0f}")
         yield table
     if found := report.get("planning"):
         yield f"\nPlanning {found[0]['tokens']:,} tokens"
-        table = _table("method", "ms", "MiB")
+        table = printing.table("method", "ms", "MiB")
         for row in found:
             table.add_row(row["method"], _ms(row["seconds"]), _mib(row["peak_bytes"]))
         yield table
     if found := report.get("growth"):
         yield "\nGrowth from {:,} to {:,} tokens, forward and backward".format(*found[0]["tokens"])
-        table = _table("method", *(factors := ("pairs", "time", "memory")))
+        table = printing.table("method", *(factors := ("pairs", "time", "memory")))
         for row in found:
             table.add_row(row["method"], *(f"{row[factor]:.1f}×" for factor in factors))
         yield table
-
-
-def _table(first: str, *others: str) -> Table:
-    """Figures stand to the right, but for a column whose name starts with `<`."""
-    columns = (Column(name.lstrip("<"), justify="left" if name[0] == "<" else "right") for name in others)
-    return Table(first, *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
 
 
 def _ms(seconds: float) -> str:

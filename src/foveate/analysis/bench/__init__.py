@@ -46,7 +46,8 @@ def bench(
             entries = race.run(mode == "backward", lambda doing: progress(f"{row.name}, {mode}: {doing}"))  # noqa: B023
             result[mode] = _standings(entries, rates.floor(row, pairs, dtype, mode == "backward"))
         rows.append(result | {"pairs": pairs})
-    report = {"environment": environment(place), "dtype": str(dtype).removeprefix("torch."), "rates": rates._asdict()}
+    report: dict[str, Any] = {"environment": environment(place), "dtype": str(dtype).removeprefix("torch.")}
+    report["rates"] = rates._asdict()
     report |= {"rows": rows, "sparse_geometric_means": _means([row for row in rows if not row["dense"]])}
     for name in [name for name in EXTREMES if name in names]:
         progress(name)

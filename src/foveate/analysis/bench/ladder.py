@@ -45,7 +45,7 @@ class Row:
     pattern: Pattern
     rule: PairRule  # whether query `i` sees key `j`
     window: tuple[int, int] | None = None  # before and after, where the pattern is just that
-    document_lengths: tuple[int, ...] = ()  # packed in a new order at every step
+    document_lengths: tuple[int, ...] = ()  # packed anew at every step
 
     @property
     def is_dense(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from foveate.analysis.bench.ladder import PairRule, Row
@@ -71,7 +71,7 @@ def _flex(row: Row, block: int, device: torch.device) -> Attend:
     # Uncompiled, building the block mask takes seconds and gigabytes.
     build, attend = (torch.compile(x, dynamic=False, fullgraph=True) for x in (create_block_mask, flex_attention))
 
-    def block_mask(rule: PairRule) -> BlockMask:
+    def block_mask(rule: PairRule) -> Any:
         return build(lambda b, h, i, j: rule(i, j), None, None, length, length, device, block)
 
     fixed = None if row.document_lengths else block_mask(row.rule)
@@ -102,7 +102,7 @@ def _masked_sdpa(row: Row, dtype: torch.dtype) -> Attend:
 def _sdpa_by_document(q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
     assert packed is not None
     documents = zip(*(x.split(packed.lengths, 2) for x in (q, k, v)))
-    return torch.cat([sdpa(*document, is_causal=True) for document in documents], 2)
+    return torch.cat([sdpa(q, k, v, is_causal=True) for q, k, v in documents], 2)
 
 
 def _sdpa_by_chunk(row: Row, rows: int, dtype: torch.dtype) -> Attend:
@@ -119,9 +119,8 @@ def _sdpa_by_chunk(row: Row, rows: int, dtype: torch.dtype) -> Attend:
 
 def _flash_in_pytorch(row: Row) -> Attend:
     before, after = row.window or (None, None)
-    longest = max(row.document_lengths or [row.size.length])
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None) -> Tensor:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, longest: int) -> Tensor:
         arguments = offsets, offsets, longest, longest, 0.0, row.window is None, False
         return torch.ops.aten._flash_attention_forward(
             q, k, v, *arguments, window_size_left=before, window_size_right=after
@@ -131,9 +130,9 @@ def _flash_in_pytorch(row: Row) -> Attend:
 
 
 def _flash_attn(row: Row) -> Attend:
-    library, longest = importlib.import_module("flash_attn"), max(row.document_lengths or [0])
+    library = importlib.import_module("flash_attn")
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None) -> Tensor:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, longest: int) -> Tensor:
         if offsets is None:
             return library.flash_attn_func(q, k, v, window_size=row.window)
         return library.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, causal=True)
@@ -144,8 +143,9 @@ def _flash_attn(row: Row) -> Attend:
 def _tokens_first(kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
     """FlashAttention has heads inside tokens, and no batch axis for packed documents."""
     if packed is None:
-        return kernel(*(x.transpose(1, 2) for x in (q, k, v)), None).transpose(1, 2)
-    return kernel(*(x.squeeze(0).transpose(0, 1) for x in (q, k, v)), packed.offsets).transpose(0, 1)[None]
+        return kernel(*(x.transpose(1, 2) for x in (q, k, v)), None, q.shape[2]).transpose(1, 2)
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
+    return kernel(q, k, v, packed.offsets, max(packed.lengths)).transpose(0, 1)[None]
 
 
 def _additive(rule: PairRule, rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:

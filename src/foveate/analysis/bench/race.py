@@ -1,6 +1,7 @@
 """Time foveate and its peers on one row: on the same inputs, in turns, once their results agree."""
 
 import random
+import re
 import statistics
 import warnings
 from collections.abc import Callable
@@ -79,8 +80,11 @@ class Race:
         return foveate.attention(q, k, v, self.row.pattern, documents=packed.documents if packed else None)
 
     def _packing(self) -> Packed | None:
-        """The same documents in a new order: no mask can be reused, and every step has the same work."""
-        lengths = self.row.document_lengths
+        """New lengths in a new order, so that nothing can be reused, with about the same work at every step."""
+        lengths = sorted(self.row.document_lengths)
+        for first in range(0, len(lengths) - 1, 2):
+            moved = self.shuffler.randint(0, lengths[first] // 8)
+            lengths[first : first + 2] = lengths[first] - moved, lengths[first + 1] + moved
         return Packed.of(self.shuffler.sample(lengths, len(lengths)), self.device) if lengths else None
 
     def _enter(self, peer: Peer, backward: bool, packed: Packed | None) -> tuple[_Runner, list[Tensor]]:
@@ -125,4 +129,6 @@ def _check_agreement(found: list[Tensor], expected: list[Tensor]) -> None:
 
 
 def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+    # The compiler wraps an error that it meets while tracing.
+    found = re.search(r"NotImplementedError\((.+?\.)\s", str(error)) or re.search(r"(\S.*)", str(error))
+    return found[1].lstrip("['\"")[:200] if found else type(error).__name__
