@@ -10,10 +10,14 @@ from foveate.patterns import base, blocks, marked
 
 def rule(pattern, i, j, row, query_slot, key_slot, b, h, length):
     """Which keys each query sees, from their positions `i` and `j` in a document of `length` real keys."""
-    again = lambda part: rule(part, i, j, row, query_slot, key_slot, b, h, length)  # noqa: E731
-    plane = lambda x: x[(None,) * (4 - x.ndim)][b if x.ndim == 4 and len(x) > 1 else 0][
-        h if x.ndim > 2 and x.shape[-3] > 1 else 0
-    ]
+
+    def again(part):
+        return rule(part, i, j, row, query_slot, key_slot, b, h, length)
+
+    def plane(table):
+        table = table[(None,) * (4 - table.ndim)]
+        return table[b % table.shape[0], h % table.shape[1]]
+
     match pattern:
         case None | fv.Full():
             return (i == i) & (j == j)

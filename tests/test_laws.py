@@ -1,0 +1,118 @@
+"""The six laws, for every method on every device."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import foveate as fv
+from foveate.analysis.measuring import peak_bytes
+
+LAYOUT = torch.rand(600, 600, generator=torch.Generator().manual_seed(0)) < 0.01
+BY_POSITION = [
+    fv.Full(),
+    fv.Causal(),
+    fv.Window(20, 7),
+    fv.Window(9, 9, dilation=3),
+    fv.Strided(37),
+    fv.Chunks(8),
+    fv.Sinks(4),
+    fv.Global([0, 11, 90]),
+    fv.Blocks(LAYOUT | torch.eye(600, dtype=torch.bool), 24),
+    fv.Causal() & (fv.Sinks(4) | fv.Window(31, 0)),
+    fv.longformer(16, [2, 50]),
+    fv.bigbird(16),
+    fv.sparse_transformer(12),
+    fv.sparse_transformer(12, "fixed", 2),
+]
+METHODS = [*BY_POSITION, fv.Rule(lambda b, h, row, j: (row - j).abs() < 10)]
+
+
+def every(methods):
+    return pytest.mark.parametrize("method", methods, ids=lambda method: repr(method).partition("<f")[0])
+
+
+def draw(length, device, batch=2):
+    return [torch.randn(batch, heads, length, 16, device=device) for heads in (4, 2, 2)]
+
+
+def with_gradients(inputs, *args, weights, **options):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = fv.attention(*leaves, *args, **options)
+    return [out, *torch.autograd.grad(out, leaves, weights)]
+
+
+@every(BY_POSITION)
+@pytest.mark.parametrize("q_len", [1, 2, 100])
+def test_queries_are_the_last_positions(method, q_len, device):
+    q, k, v = draw(300, device)
+    assert_close(fv.attention(q[:, :, -q_len:], k, v, method), fv.attention(q, k, v, method)[:, :, -q_len:])
+
+
+@every(BY_POSITION)
+@pytest.mark.parametrize("where", ["left", "right", "holes"])
+@pytest.mark.parametrize("length", [40, 300])
+def test_padded_equals_alone_whatever_the_padding_holds(method, where, length, device):
+    inputs, slot = draw(length, device), torch.arange(length, device=device)
+    real = {"left": slot >= 3, "right": slot < length - 21, "holes": slot % 7 != 2}[where]
+    key_mask, weights = torch.stack([real, slot >= 0]), torch.randn_like(inputs[0]) * real[:, None]
+    assert fv.attention(*inputs, method, key_mask=key_mask).isfinite().all()
+    for x in inputs[1:]:
+        x[0, :, ~real] = torch.nan
+    padded = with_gradients(inputs, method, key_mask=key_mask.long(), weights=weights)
+    alone = with_gradients([x[:1, :, real] for x in inputs], method, weights=weights[:1, :, real])
+    for found, expected in zip(padded, alone):
+        assert_close(found[:1, :, real], expected)
+    assert all((gradient[0, :, ~real] == 0).all() for gradient in padded[1:])
+
+
+@every(BY_POSITION)
+def test_packed_equals_alone(method, device):
+    lengths = [1, 150, 1, 1, 64, 203]
+    inputs = draw(sum(lengths) + 9, device, batch=1)
+    # Values recur, and a padded tail follows the last document.
+    documents = torch.repeat_interleave(torch.tensor([*lengths, 9]))[None].to(device) % 2
+    key_mask, weights = torch.arange(sum(lengths) + 9, device=device)[None] < sum(lengths), torch.randn_like(inputs[0])
+    weights *= key_mask[0, :, None]
+    packed = with_gradients(inputs, method, documents=documents, key_mask=key_mask, weights=weights)
+    assert all(x.isfinite().all() for x in packed)
+    for *parts, weight, out, d_q, d_k, d_v in zip(
+        *(x[:, :, :-9].split(lengths, 2) for x in (*inputs, weights, *packed))
+    ):
+        assert_close([out, d_q, d_k, d_v], with_gradients(parts, method, weights=weight))
+
+
+@every(METHODS)
+def test_causal_means_causal(method, device):
+    inputs = draw(500, device)
+    changed = [torch.cat([x[:, :, :333], 100 * torch.randn_like(x[:, :, 333:])], 2) for x in inputs]
+    before, after = (fv.attention(*x, method & fv.Causal())[:, :, :333] for x in (inputs, changed))
+    assert torch.equal(before, after)
+
+
+@every(METHODS)
+@pytest.mark.parametrize("length", [30, 300])
+def test_a_row_with_no_key_gives_zeros(method, length, device):
+    inputs = [x.requires_grad_() for x in draw(length, device)]
+    key_mask = torch.tensor([[False], [True]], device=device).expand(2, length)
+    out, lse = fv.attention(*inputs, method, key_mask=key_mask, return_lse=True)
+    assert (out[0] == 0).all() and (lse[0] == -torch.inf).all()
+    for gradient in torch.autograd.grad([out, lse], inputs, [torch.ones_like(out), torch.ones_like(lse)]):
+        assert (gradient[0] == 0).all() and gradient[1].isfinite().all()
+
+
+@every(METHODS)
+@pytest.mark.parametrize("option", ["key_mask", "documents", "scale", "softcap", "sink_logits", "dropout_p"])
+def test_nothing_is_ignored(method, option, device):
+    inputs, slot = draw(200, device), torch.arange(200, device=device).expand(2, -1)
+    values = {"key_mask": slot > 2, "documents": slot > 2, "sink_logits": torch.full((4,), 5.0, device=device)}
+    plain, changed = fv.attention(*inputs, method), fv.attention(*inputs, method, **{option: values.get(option, 0.5)})
+    assert (plain - changed)[:, :, 3:].abs().max() > 0.01
+
+
+@every(METHODS)
+def test_no_allocation_of_all_pairs(method, device):
+    length = 14000
+    q = torch.randn(1, 1, length, 8, device=device, requires_grad=True)
+    key_mask = torch.arange(length, device=device)[None] > 4
+    peak = peak_bytes(lambda: fv.attention(q, q, q, method, key_mask=key_mask).sum().backward(), q.device)
+    assert peak < length**2 // 2

@@ -1,0 +1,88 @@
+"""Autocast, activation checkpointing and `torch.compile`."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import foveate as fv
+
+LAYOUT = torch.rand(20, 20, generator=torch.Generator().manual_seed(0)) < 0.5
+METHODS = [
+    fv.Causal(),
+    fv.Causal() & (fv.Sinks(4) | fv.Window(31, 0)),
+    fv.longformer(16, [0, 9]),
+    fv.bigbird(16),
+    fv.Blocks(LAYOUT, 32),
+    fv.Rule(lambda b, h, row, j: row >= j),
+]
+every_method = pytest.mark.parametrize("method", METHODS, ids=lambda method: repr(method).partition("<f")[0])
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def draw(length, device):
+    return [torch.randn(2, length, heads, 32, device=device).transpose(1, 2).requires_grad_() for heads in (4, 2, 2)]
+
+
+def with_gradients(attend, inputs):
+    torch.manual_seed(1)
+    out = attend(*inputs)
+    return [out, *torch.autograd.grad(out.float().square().sum(), [x for x in inputs if x.requires_grad])]
+
+
+@every_method
+def test_autocast_equals_casting_the_inputs(method, device):
+    inputs = draw(300, device)
+    with torch.autocast(device, torch.bfloat16):
+        found = with_gradients(lambda *x: fv.attention(*x, method), inputs)
+        assert fv.attention(*inputs, method, return_lse=True)[1].dtype == torch.float32
+    assert_close(found, with_gradients(lambda *x: fv.attention(*(y.bfloat16() for y in x), method), inputs))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_replays_dropout(reentrant, device):
+    def attend(*inputs):
+        return fv.attention(*inputs, METHODS[1], dropout_p=0.3)
+
+    inputs = draw(300, device)
+    expected = with_gradients(attend, inputs)
+    torch.manual_seed(1)
+    checkpoint(attend, *inputs, use_reentrant=reentrant).square().sum().backward()
+    assert_close([x.grad for x in inputs], expected[1:])
+
+
+@every_method
+def test_compiles_whole_with_every_option(method, device):
+    def attend(q, k, v, sinks, key_mask, documents):
+        options = {"key_mask": key_mask, "documents": documents, "sink_logits": sinks, "softcap": 5.0}
+        out, lse = fv.attention(q, k, v, method, dropout_p=0.1, return_lse=True, **options)
+        return out * lse[..., None] + fv.attention(q, k, v, method)
+
+    slot = torch.arange(300, device=device).expand(2, -1)
+    inputs = [*draw(300, device), torch.randn(4, device=device, requires_grad=True), (slot > 4).long(), slot // 170]
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert_close(with_gradients(compiled, inputs), with_gradients(attend, inputs))
+
+
+def test_inductor_with_patterns_built_in_the_graph(device):
+    def attend(q, k, v):
+        return 2 * fv.attention(q, k, v, fv.Causal() & (fv.Global([0, 7]) | fv.Window(31, 0)) & fv.Causal())
+
+    inputs = draw(300, device)
+    assert_close(with_gradients(torch.compile(attend, fullgraph=True), inputs), with_gradients(attend, inputs))
+
+
+@pytest.mark.parametrize("method", METHODS[:2], ids=repr)
+def test_new_lengths_and_packings_compile_nothing(method, device):
+    def attend(q, k, v, documents):
+        return fv.attention(q, k, v, method, documents=documents)
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in (70, 129, 300, 555):
+        inputs = [*draw(length, device), torch.randint(40, (2, length), device=device).eq(0).cumsum(1)]
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_close(with_gradients(compiled, inputs), with_gradients(attend, inputs))
