@@ -8,7 +8,6 @@ from transformers.utils.output_capturing import _active_collector
 
 from foveate import engine
 from foveate.engine.arguments import checked_inputs, checked_pattern, checked_scoring
-from foveate.hf import decoding
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask, from_argument
 from foveate.hf.recording import Call, record
@@ -57,13 +56,10 @@ def _run(
     scoring: Scoring,
     arguments: dict[str, Any],
 ) -> Tensor:
-    pattern, packing, plans, row = layout_for(mask, method, q, k, arguments)
-    out = None if row is None else decoding.attend(q, k, v, row, scoring)
-    shapes, is_dense = (q.shape, k.shape, v.shape), out is not None
-    record(module, Call(shapes, q.dtype, q.device, pattern, packing, scoring, mask.causal, mask.first_query, is_dense))
-    if out is None:
-        out, _ = engine.attend(q, k, v, pattern, packing, scoring, needs_lse=False, plans=plans)
-    return out
+    pattern, packing, plans = layout_for(mask, method, q, k, arguments)
+    shapes = q.shape, k.shape, v.shape
+    record(module, Call(shapes, q.dtype, q.device, pattern, packing, scoring, mask.causal, mask.first_query))
+    return engine.attend(q, k, v, pattern, packing, scoring, needs_lse=False, plans=plans)[0]
 
 
 _run_outside_graph = torch.compiler.disable(_run)

@@ -8,7 +8,6 @@ from torch.nn.functional import pad
 
 from foveate.engine.arguments import Documents, checked_packing
 from foveate.functional import documents_from_cu_seqlens
-from foveate.hf.decoding import row_mask
 from foveate.hf.masks import ModelMask
 from foveate.hf.probing import shifted
 from foveate.patterns import Full, Mask, Pattern, Rule
@@ -20,7 +19,6 @@ class Layout(NamedTuple):
     pattern: Pattern
     packing: Packing
     plans: dict[Any, Plan | None] | None = None
-    row: Tensor | None = None  # the same as a mask, for a step of generation that needs no plan
 
 
 def layout_for(mask: ModelMask, method: Pattern, q: Tensor, k: Tensor, arguments: dict[str, Any]) -> Layout:
@@ -30,8 +28,7 @@ def layout_for(mask: ModelMask, method: Pattern, q: Tensor, k: Tensor, arguments
     key = method, q.shape, k.shape, q.dtype, q.device, id(arguments.get("cu_seq_lens_q"))
     layout = mask.layouts.get(key)
     if layout is None:
-        pattern, packing = _join(mask, method, q, k, arguments)
-        layout = mask.layouts[key] = Layout(pattern, packing, {}, row_mask(q, k, pattern, packing))
+        layout = mask.layouts[key] = Layout(*_join(mask, method, q, k, arguments), {})
     return layout
 
 

@@ -22,7 +22,6 @@ class Call(NamedTuple):
     scoring: Scoring
     causal: bool
     first_query: Tensor | None
-    is_dense: bool  # it went past the engine, to SDPA
 
     def __reduce_ex__(self, protocol: Any) -> tuple[type[None], tuple[()]]:
         """A copied or unpickled model has made no call."""
@@ -37,7 +36,7 @@ class Call(NamedTuple):
 
     def computed_pairs(self) -> int:
         q, k, v = (torch.empty((), dtype=self.dtype, device=self.device).expand(shape) for shape in self.shapes)
-        if self.is_dense or vendor.serves(q, k, v, self.pattern, self.packing, self.scoring):
+        if vendor.serves(q, k, v, self.pattern, self.packing, self.scoring):
             return self.dense_pairs()
         plan = passes.plan(q, k, self.pattern, self.packing, False)
         return 0 if plan is None else kernels.backend_for(self.device).computed_pairs(q, v, plan, self.scoring)

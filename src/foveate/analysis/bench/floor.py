@@ -1,11 +1,14 @@
 """The least time that a row could take: its useful arithmetic or its bytes, at the device's measured rates."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from foveate.analysis.bench.ladder import Row
 from foveate.analysis.measuring import timed
+from foveate.kernels.cpu import onednn
 
 
 class Rates(NamedTuple):
@@ -17,10 +20,11 @@ class Rates(NamedTuple):
         side = 2048 if device.type == "cpu" else 8192
         left, right, product = torch.randn(3, side, side, device=device, dtype=dtype)
         source, target = torch.ones(2, 2**26, device=device)
-        multiplying, copying = (
-            min(timed(call, device)[1] for _ in range(5))
-            for call in (lambda: torch.mm(left, right, out=product), lambda: target.copy_(source))
-        )
+        multiply = partial(torch.mm, left, right, out=product)
+        multiplying, copying = (_best(call, device) for call in (multiply, partial(target.copy_, source)))
+        if device.type == "cpu" and onednn.is_faster():
+            with onednn.products():
+                multiplying = min(multiplying, _best(multiply, device))
         return Rates(2 * side**3 / multiplying, 2 * source.nbytes / copying)
 
     def floor(self, row: Row, pairs: int, dtype: torch.dtype, backward: bool) -> float:
@@ -37,3 +41,7 @@ def visible_pairs(row: Row, device: torch.device) -> int:
         return planes * sum(length * (length + 1) // 2 for length in row.document_lengths)
     index = torch.arange(row.size.length, dtype=torch.int32, device=device)
     return planes * sum(int(row.rule(rows[:, None], index).count_nonzero()) for rows in index.split(256))
+
+
+def _best(call: Callable[[], object], device: torch.device) -> float:
+    return min(timed(call, device)[1] for _ in range(5))

@@ -33,9 +33,11 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
     shapes = tiles[1] << 32 | _round_up(tiles[2], unit)
     height, width = divmod(usual := int(shapes.median()), 2**32)
     if 2 * (count := int((is_usual := shapes == usual).sum())) > max(len(shapes), 2):
-        numbers, tiles = tiles[0, is_usual].tolist(), tiles[:, ~is_usual]
-        for span in spans(count, max(1, pairs // (max(height, LOWEST) * width))):
-            yield Batch(numbers[span], height, width)
+        numbers, tiles, area = tiles[0, is_usual], tiles[:, ~is_usual], max(height, LOWEST) * width
+        # Tiles that follow each other can be a view. That is worth a step, if they are many.
+        gaps = (numbers.diff() > 1).nonzero()[:, 0] + 1
+        for run in numbers.tensor_split(gaps if count * area * heads > 4 * STEP_COST * len(gaps) else gaps[:0]):
+            yield from (Batch(run[span].tolist(), height, width) for span in spans(len(run), max(1, pairs // area)))
 
     numbers, heights, exact, room = tiles
     widths = _round_up(exact, unit)

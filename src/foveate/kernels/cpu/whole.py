@@ -9,7 +9,8 @@ from foveate.kernels.cpu import fused
 from foveate.planning import Plan, RangePass
 from foveate.planning.dense import count_pairs
 
-SMALL = 160 * 160  # pairs
+SMALL = 160 * 160  # pairs of one head,
+SMALL_IN_ALL = 2**19  # or of all
 FEW_HIDDEN = 800  # keys that one query may read in vain
 
 
@@ -42,8 +43,8 @@ class Whole(NamedTuple):
 
 
 def _is_small(plan: Plan) -> bool:
-    _, _, q_len, kv_len = plan.shape
-    if max(q_len, 32) * kv_len <= SMALL:
+    batch, heads, q_len, kv_len = plan.shape
+    if max(q_len, 32) * kv_len <= max(SMALL, SMALL_IN_ALL // max(batch * heads, 8)):
         return True
     if q_len > 1:
         return False
