@@ -1,0 +1,64 @@
+"""Time `fv.hf.apply(model)` beside transformers' SDPA on the CPU: `python benchmarks/models.py`."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import transformers
+
+import foveate as fv
+
+ENCODER, DECODER = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def both(name: str) -> list[torch.nn.Module]:
+    own = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa")
+    switched = fv.hf.apply(copy.deepcopy(own))
+    switched.load_state_dict(own.state_dict(), assign=True)
+    return [own, switched]
+
+
+def inputs(batch: int, length: int) -> dict[str, torch.Tensor]:
+    """Random tokens, with each sequence an eighth shorter than the one before."""
+    real = torch.arange(length) >= torch.arange(batch)[:, None] * (length // 8)
+    return {"input_ids": torch.randint(1000, 20000, (batch, length)), "attention_mask": real.long()}
+
+
+def generating(model: torch.nn.Module, prompt: dict[str, torch.Tensor]) -> Callable[[], None]:
+    cache, mask = model(**prompt, use_cache=True).past_key_values, prompt["attention_mask"]
+
+    def step() -> None:
+        nonlocal mask
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        model(prompt["input_ids"][:, -1:], attention_mask=mask, past_key_values=cache)
+
+    return step
+
+
+def race(label: str, calls: list[Callable[[], object]], turns: int) -> None:
+    def seconds(call: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    own, switched = map(statistics.median, zip(*[list(map(seconds, calls)) for _ in range(turns)]))
+    print(f"{label:44} SDPA {own * 1e3:8,.0f} ms   foveate {switched * 1e3:8,.0f} ms   {own / switched:.2f}×")
+
+
+@torch.inference_mode()
+def main() -> None:
+    for name, sizes in [(ENCODER, [(1, 16), (4, 128), (1, 8192)]), (DECODER, [(1, 16), (4, 128), (1, 4096)])]:
+        models = both(name)
+        for batch, length in sizes:
+            calls = [partial(model, **inputs(batch, length)) for model in models]
+            race(f"{name.partition('/')[2]}, {batch} × {length:,}", calls, 3 if length > 1000 else 15)
+    for batch in (1, 4):
+        prompt = inputs(batch, 512)
+        race(f"  one token after {batch} × 512", [generating(model, prompt) for model in models], 41)
+
+
+if __name__ == "__main__":
+    main()
