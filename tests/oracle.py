@@ -48,6 +48,12 @@ def rule(pattern, i, j, row, query_slot, key_slot, b, h, length):
             # Its random blocks have no formula. Their properties are tested apart.
             count = length - min(0, int(i.min()))
             return pattern.mask(count, length)[i + count - length, j]
+        case fv.Neighborhood() | fv.Axial() | fv.Swin():
+            seen = (query_slot >= pattern.offset) & (key_slot >= pattern.offset)
+            cells = (on_grid(slot, pattern.grid, pattern.offset) for slot in (query_slot, key_slot))
+            for axis, (x, y) in enumerate(zip(*cells)):
+                seen = seen & along_axis(pattern, axis)[x, y]
+            return seen
         case fv.Mask(tensor):
             return plane(tensor)[row % tensor.shape[-2], key_slot % tensor.shape[-1]]
         case fv.Rule(mask_mod):
@@ -55,17 +61,53 @@ def rule(pattern, i, j, row, query_slot, key_slot, b, h, length):
     raise NotImplementedError(pattern)
 
 
+def on_grid(slot, grid, offset):
+    return torch.unravel_index((slot - offset).clamp(min=0), grid)
+
+
+def along_axis(pattern, axis):
+    """`(extent, extent)`: which coordinates see which."""
+    extent = pattern.grid[axis]
+    x, y = torch.arange(extent)[:, None], torch.arange(extent)
+    if isinstance(pattern, fv.Axial):
+        return (x - y).abs() <= (0 if axis != pattern.axis else extent if pattern.radius is None else pattern.radius)
+    size = pattern.size[axis]
+    if isinstance(pattern, fv.Swin):
+        return (x + size - pattern.shift[axis]) // size == (y + size - pattern.shift[axis]) // size
+    seen, dilation = torch.zeros(extent, extent, dtype=torch.bool), pattern.dilation[axis]
+    for residue in (list(range(first, extent, dilation)) for first in range(dilation)):
+        for place, cell in enumerate(residue):
+            start = place - size + 1 if pattern.causal[axis] else min(max(place - size // 2, 0), len(residue) - size)
+            seen[cell, residue[max(start, 0) : start + size]] = True
+    return seen
+
+
+def dense_bias(bias, values, batch, q_len, kv_len, key_mask=None, documents=None):
+    """The bias of every pair within a document, from its table, tensor or slopes in `values`."""
+    if isinstance(bias, torch.Tensor):
+        return values
+    dense = values.new_zeros(batch, len(values), q_len, kv_len)
+    for b, row, slot, i, key_slot, j in documents_of(batch, q_len, kv_len, key_mask, documents, voids=False):
+        if isinstance(bias, fv.ALiBi):
+            dense[b][:, row, key_slot] = -values[:, None, None] * (i - j).abs()
+            continue
+        axes = [(i, j)]
+        if bias.grid is not None:
+            i, j = slot, key_slot
+            axes = zip(on_grid(i, bias.grid, bias.offset), on_grid(j, bias.grid, bias.offset))
+        entries = [(y - x).clamp(-(n // 2), n // 2) + n // 2 for (x, y), n in zip(axes, values.shape[1:])]
+        has_bias = (i >= bias.offset) & (j >= bias.offset) if bias.offset or bias.grid else True
+        dense[b][:, row, key_slot] = values[:, *entries] * has_bias
+    return dense
+
+
 def runs(values):
     """The slots of each run of equal values."""
     return [[slot for slot, _ in run] for _, run in itertools.groupby(enumerate(values.tolist()), lambda x: x[1])]
 
 
-def visible(pattern, batch, heads, q_len, kv_len, key_mask=None, documents=None):
-    """The `(batch, heads, q_len, kv_len)` mask, and the `(batch, q_len)` queries whose outputs are specified."""
-    mask = torch.zeros(batch, heads, q_len, kv_len, dtype=torch.bool)
-    specified = torch.ones(batch, q_len, dtype=torch.bool)
-    leaves = [] if pattern is None else pattern.leaves()
-    voids = not all(isinstance(leaf, fv.Full | fv.Mask | fv.Rule) for leaf in leaves)
+def documents_of(batch, q_len, kv_len, key_mask, documents, voids):
+    """For each document: its sequence, its queries' rows, slots and positions, and its keys' slots and positions."""
     for b in range(batch if kv_len else 0):
         real = [True] * kv_len if key_mask is None else key_mask[b].bool().tolist()
         if isinstance(documents, tuple):
@@ -75,7 +117,7 @@ def visible(pattern, batch, heads, q_len, kv_len, key_mask=None, documents=None)
             shift = kv_len - q_len
             pairs = [([r for r in range(q_len) if run[0] <= max(r + shift, 0) <= run[-1]], run) for run in key_runs]
         for rows, slots in pairs:
-            keys = [slot for slot in slots if real[slot]]
+            keys = torch.tensor([slot for slot in slots if real[slot]], dtype=torch.long)
             before = list(itertools.accumulate((real[slot] for slot in slots), initial=0))
             queries = []
             for number, row in enumerate(rows):
@@ -84,18 +126,25 @@ def visible(pattern, batch, heads, q_len, kv_len, key_mask=None, documents=None)
                     queries.append((row, offset, offset))
                 elif real[slots[offset]] or not voids:
                     queries.append((row, slots[offset], before[offset]))
-                else:
-                    specified[b, row] = False
-            if queries and keys:
-                row, slot, i = torch.tensor(queries).T[:, :, None]
-                key_slot, j = torch.tensor(keys), torch.arange(len(keys))
-                for h in range(heads):
-                    seen = rule(pattern, i, j, row, slot, key_slot, b, h, len(keys))
-                    mask[b, h, row, key_slot] = seen.expand(len(row), len(keys))
+            yield b, *torch.tensor(queries, dtype=torch.long).view(-1, 3).T[:, :, None], keys, torch.arange(len(keys))
+
+
+def visible(pattern, batch, heads, q_len, kv_len, key_mask=None, documents=None):
+    """The `(batch, heads, q_len, kv_len)` mask, and the `(batch, q_len)` queries whose outputs are specified."""
+    mask = torch.zeros(batch, heads, q_len, kv_len, dtype=torch.bool)
+    specified = torch.ones(batch, q_len, dtype=torch.bool)
+    by_slot = fv.Full | fv.Mask | fv.Rule | fv.Neighborhood | fv.Axial | fv.Swin
+    voids = not all(isinstance(leaf, by_slot) for leaf in ([] if pattern is None else pattern.leaves()))
+    for b, row, *_ in documents_of(batch, q_len, kv_len, key_mask, documents, voids=False):
+        specified[b, row] = False
+    for b, row, slot, i, key_slot, j in documents_of(batch, q_len, kv_len, key_mask, documents, voids):
+        specified[b, row] = True
+        for h in range(heads if len(row) and len(j) else 0):
+            mask[b, h, row, key_slot] = rule(pattern, i, j, row, slot, key_slot, b, h, len(j)).expand(len(row), len(j))
     return mask, specified
 
 
-def dense_attention(q, k, v, mask, scale=None, softcap=None, sink_logits=None, gain=1.0):
+def dense_attention(q, k, v, mask, scale=None, softcap=None, sink_logits=None, gain=1.0, bias=0.0):
     """The output and lse, computed in the dtype of the inputs. `gain` multiplies the weights, as dropout does."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
@@ -103,7 +152,7 @@ def dense_attention(q, k, v, mask, scale=None, softcap=None, sink_logits=None, g
         scores = softcap * torch.tanh(scores / softcap)
     sinks = torch.full((q.shape[1],), -torch.inf) if sink_logits is None else sink_logits
     sinks = sinks.to(q)[:, None, None].expand(*q.shape[:3], 1)
-    scores = torch.cat([scores.masked_fill(~mask, -torch.inf), sinks], -1)
+    scores = torch.cat([(scores + bias).masked_fill(~mask, -torch.inf), sinks], -1)
     empty = scores.amax(-1, keepdim=True) == -torch.inf
     scores = scores.masked_fill(empty, 0)
     weights = scores.softmax(-1).masked_fill(empty, 0)[..., :-1] * gain

@@ -1,5 +1,6 @@
 """Drawn calls: shapes, composed patterns, padding and packing."""
 
+import math
 import random
 from dataclasses import dataclass, replace
 
@@ -106,3 +107,47 @@ def draw_pattern(draw, batch, heads, q_len, kv_len, allows_blocks, depth):
         *[blocks] * allows_blocks,
     ]
     return draw.choice(makers)()
+
+
+def draw_grid_case(seed, most):
+    """A call on a grid of about `most` tokens or fewer, and that grid and its offset."""
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    axes, offset = draw.randint(1, 3), draw.choice([0, 0, 1, 5])
+    grid = tuple(draw.randint(1, round(1.4 * most ** (1 / axes))) for _ in range(axes))
+    batch, (heads, kv_heads) = draw.choice([1, 1, 2]), draw.choice([(1, 1), (2, 2), (4, 2)])
+    kv_len = offset + math.prod(grid)
+    q_len = draw.choice([kv_len] * 8 + [1, draw.randint(1, kv_len), kv_len + 3])
+
+    def on_grid():
+        dilation = [min(draw.choice([1, 1, 2, 3]), extent) for extent in grid]
+        size = [draw.randint(1, min(extent // step, 9)) for extent, step in zip(grid, dilation)]
+        neighborhood = fv.Neighborhood(grid, size, dilation, [draw.random() < 0.25 for _ in grid], offset)
+        axial = fv.Axial(grid, draw.randrange(-axes, axes), draw.choice([None, 0, 2, 9]), offset)
+        return draw.choice(
+            [neighborhood, neighborhood, axial, fv.Swin(grid, size, [draw.randint(0, 9) for _ in grid], offset)]
+        )
+
+    pattern = on_grid()
+    for _ in range(draw.choice([0, 0, 1, 1, 2])):
+        other = on_grid() if draw.random() < 0.4 else draw_pattern(draw, batch, heads, q_len, kv_len, False, 0)
+        pattern = pattern | other if draw.random() < 0.6 else pattern & other
+    key_mask = draw_key_mask(draw, batch, kv_len) if draw.random() < 0.3 else None
+    documents = draw_documents(draw, batch, kv_len) if draw.random() < 0.2 else None
+    return Case(pattern, batch, heads, kv_heads, q_len, kv_len, key_mask, documents), grid, offset
+
+
+def draw_bias(seed, case, grid=None, offset=None):
+    draw = random.Random(seed)
+    learns = draw.random() < 0.8
+
+    def table(axes):
+        return torch.randn(case.heads, *(2 * draw.choice([0, 1, 3, 20]) + 1 for _ in range(axes)), requires_grad=learns)
+
+    if grid is not None and draw.random() < 0.7:
+        return fv.RelativeBias(table(len(grid)), grid, offset)
+    sizes = [draw.choice([1, size, size]) for size in (case.batch, case.heads, case.q_len, case.kv_len)]
+    tensor = torch.randn(sizes[draw.choice([0, 0, 1, 2]) :])
+    tensor = tensor.masked_fill(tensor < draw.choice([-9, 0]), -torch.inf).requires_grad_(learns)
+    slopes = fv.ALiBi(case.heads).slopes.requires_grad_(draw.random() < 0.2)
+    return draw.choice([fv.ALiBi(slopes), fv.RelativeBias(table(1), offset=draw.choice([0, 0, 2])), tensor])

@@ -4,20 +4,24 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from foveate.biases import ALiBi, RelativeBias
 from foveate.functional import attention, documents_from_cu_seqlens, merge
 from foveate.parsing import parse
 from foveate.patterns import (
+    Axial,
     Blocks,
     Causal,
     Chunks,
     Full,
     Global,
     Mask,
+    Neighborhood,
     Pattern,
     Rule,
     Sinks,
     Strided,
     Summaries,
+    Swin,
     Window,
     bigbird,
     longformer,
@@ -26,17 +30,22 @@ from foveate.patterns import (
 
 __version__ = "0.1.0"
 __all__ = [
+    "ALiBi",
+    "Axial",
     "Blocks",
     "Causal",
     "Chunks",
     "Full",
     "Global",
     "Mask",
+    "Neighborhood",
     "Pattern",
+    "RelativeBias",
     "Rule",
     "Sinks",
     "Strided",
     "Summaries",
+    "Swin",
     "Window",
     "attention",
     "bigbird",

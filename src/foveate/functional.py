@@ -7,6 +7,7 @@ from torch import Tensor
 
 from foveate import engine
 from foveate.engine.arguments import Documents, checked_inputs, checked_packing, checked_pattern, checked_scoring
+from foveate.engine.biasing import AnyBias, checked_bias
 from foveate.kernels.tensors import wide
 from foveate.patterns import Pattern
 
@@ -14,13 +15,13 @@ from foveate.patterns import Pattern
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, method: Pattern | None = ..., *, key_mask: Tensor | None = ...,
-    documents: Documents | None = ..., scale: float | None = ..., softcap: float | None = ...,
+    documents: Documents | None = ..., bias: AnyBias | None = ..., scale: float | None = ..., softcap: float | None = ...,
     sink_logits: Tensor | None = ..., dropout_p: float = ..., return_lse: Literal[False] = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, method: Pattern | None = ..., *, key_mask: Tensor | None = ...,
-    documents: Documents | None = ..., scale: float | None = ..., softcap: float | None = ...,
+    documents: Documents | None = ..., bias: AnyBias | None = ..., scale: float | None = ..., softcap: float | None = ...,
     sink_logits: Tensor | None = ..., dropout_p: float = ..., return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def attention(
@@ -31,6 +32,7 @@ def attention(
     *,
     key_mask: Tensor | None = None,
     documents: Documents | None = None,
+    bias: AnyBias | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sink_logits: Tensor | None = None,
@@ -50,8 +52,10 @@ def attention(
         key_mask: `(batch, kv_len)`, bool or 0/1. True marks a real token.
         documents: `(batch, kv_len)` integers; a new document starts wherever the value changes. For packed
             cross-attention, a pair (the queries', the keys'), matched in order.
+        bias: Added to the scores: `ALiBi`, `RelativeBias`, or a float tensor that broadcasts to
+            `(batch, heads, q_len, kv_len)`. Tables and tensors get gradients.
         scale: Multiplies `q·k`. The default is `size ** -0.5`.
-        softcap: Makes the score `softcap * tanh(scale * q·k / softcap)`.
+        softcap: Makes the score `softcap * tanh(scale * q·k / softcap) + bias`.
         sink_logits: `(heads,)` logits that join the softmax denominator only.
         dropout_p: The share of weights to drop, drawn from PyTorch's generator.
         return_lse: Also return the `(batch, heads, q_len)` natural log-sum-exp, in float32 or wider.
@@ -62,6 +66,8 @@ def attention(
     q, k, v = checked_inputs(q, k, v)
     packing = checked_packing(q, k, key_mask, documents)
     scoring = checked_scoring(q, scale, softcap, sink_logits, dropout_p)
+    if bias is not None:
+        scoring = scoring._replace(bias=checked_bias(bias, q, k, packing))
     out, lse = engine.attend(q, k, v, checked_pattern(method), packing, scoring, needs_lse=return_lse)
     return (out, lse) if return_lse and lse is not None else out
 

@@ -35,16 +35,14 @@ def attend(
 
         return operators.attend(q, k, v, pattern, packing, scoring)
 
-    sinks = scoring.sink_logits
-    trains = torch.is_grad_enabled() and (
-        q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
-    )
+    inputs = q, k, v, *scoring.tensors()[:2]
+    trains = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in inputs])  # noqa: C419
     if plans is None:
         plan = passes.plan(q, k, pattern, packing, trains)
     else:
         key = pattern, q.shape, k.shape, q.device, trains
         plan = plans[key] = plans.get(key) or passes.plan(q, k, pattern, packing, trains)
-    return _Attend.apply(q, k, v, sinks, plan, scoring) if trains else passes.forward(q, k, v, plan, scoring)
+    return _Attend.apply(*inputs, plan, scoring) if trains else passes.forward(q, k, v, plan, scoring)
 
 
 class _Attend(torch.autograd.Function):
@@ -52,10 +50,17 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: Plan | None, scoring: Scoring
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        bias: Tensor | None,
+        plan: Plan | None,
+        scoring: Scoring,
     ) -> tuple[Tensor, Tensor]:
         out, lse = passes.forward(q, k, v, plan, scoring)
-        ctx.save_for_backward(q, k, v, out, lse, sinks, scoring.seed)
+        ctx.save_for_backward(q, k, v, out, lse, *scoring.tensors())
         ctx.plan, ctx.scoring = plan, scoring[:3]
         ctx.set_materialize_grads(False)
         return out, lse
@@ -63,6 +68,6 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, sinks, seed = ctx.saved_tensors
-        scoring = Scoring._make((*ctx.scoring, sinks, seed))
-        return *passes.backward(q, k, v, out, lse, d_out, d_lse, ctx.plan, scoring), None, None
+        q, k, v, out, lse, *tensors = ctx.saved_tensors
+        scoring = Scoring.of(ctx.scoring, tensors)
+        return *passes.backward(q, k, v, out, lse, d_out, d_lse, ctx.plan, scoring, ctx.needs_input_grad[4]), None, None

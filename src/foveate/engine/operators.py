@@ -1,5 +1,6 @@
 """The engine as two `torch.library` operators, for `torch.compile`. Planning happens inside, out of the graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from foveate.patterns.tracing import MaskMod
 from foveate.planning import Packing, Plan
 
 _CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor[] tensors, "
+    "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? bias, Tensor? query_codes, Tensor? key_codes, "
+    "Tensor? seed, Tensor[] tensors, "
     "str words, SymInt[] numbers, int[] functions, float scale, float? softcap, float dropout_p"
 )
 # Inductor's CUDA graphs own all memory allocated in them, and cached plans outlive a call: these run between graphs.
@@ -22,7 +24,7 @@ _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
 torch.library.define("foveate::attend", f"({_CALL}) -> (Tensor, Tensor)", tags=_TAGS)
 torch.library.define(
     "foveate::attend_backward",
-    f"(Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"(Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, bool needs_bias, {_CALL}) -> Tensor[]",
     tags=_TAGS,
 )
 _functions: list[MaskMod] = []  # of every `Rule` in a compiled graph, which holds them by number
@@ -33,7 +35,7 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     words, numbers, tensors, functions = flatten((pattern, tuple(packing)))
     structure = " ".join(words), numbers, [_register(function) for function in functions]
-    return torch.ops.foveate.attend(q, k, v, scoring.sink_logits, scoring.seed, tensors, *structure, *scoring[:3])
+    return torch.ops.foveate.attend(q, k, v, *scoring.tensors(), tensors, *structure, *scoring[:3])
 
 
 @torch.compiler.assume_constant_result
@@ -44,12 +46,12 @@ def _register(function: MaskMod) -> int:
 
 
 def _unpack(q: Tensor, k: Tensor, call: tuple[Any, ...], trains: bool) -> tuple[Plan | None, Scoring]:
-    sink_logits, seed, tensors, words, numbers, functions, scale, softcap, dropout_p = call
+    tensors, words, numbers, functions = call[5:9]
     pattern, packing = unflatten(Flat(words.split(), numbers, tensors, [_functions[number] for number in functions]))
-    return passes.plan(q, k, pattern, Packing(*packing), trains), Scoring(scale, softcap, dropout_p, sink_logits, seed)
+    return passes.plan(q, k, pattern, Packing(*packing), trains), Scoring.of(call[9:], call[:5])
 
 
-def _laid_out(results: tuple[Tensor, ...], fakes: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _laid_out(results: Sequence[Tensor], fakes: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """A compiled graph relies on the strides that the fake promised."""
     return tuple(x if x.stride() == fake.stride() else fake.copy_(x) for x, fake in zip(results, fakes))
 
@@ -61,36 +63,40 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, 
 
 @torch.library.register_fake("foveate::attend_backward")
 def _fake_backward(
-    out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None, *call: Any
-) -> tuple[Tensor, ...]:
-    return *(empty_like(x, x.shape[3], x.dtype) for x in call[:3]), lse.new_empty(lse.shape[1])
+    out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None, needs_bias: bool, *call: Any
+) -> list[Tensor]:
+    """The gradients of `q`, `k` and `v`, then those of the sink logits and the bias that there are."""
+    others = [x.new_empty(x.shape) for x in call[3 : 4 + needs_bias] if x is not None]
+    return [empty_like(x, x.shape[3], x.dtype) for x in call[:3]] + others
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, ...]:
     return _laid_out(passes.forward(q, k, v, *_unpack(q, k, call, False)), _fake_forward(q, k, v))
 
 
-def _backward(out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None, *call: Any) -> tuple[Tensor, ...]:
+def _backward(
+    out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None, needs_bias: bool, *call: Any
+) -> list[Tensor]:
     q, k, v = call[:3]
-    d_q, d_k, d_v, d_sinks = passes.backward(q, k, v, out, lse, d_out, d_lse, *_unpack(q, k, call[3:], True))
-    gradients = d_q, d_k, d_v, lse.new_zeros(lse.shape[1]) if d_sinks is None else d_sinks
-    return _laid_out(gradients, _fake_backward(out, lse, d_out, d_lse, q, k, v))
+    gradients = passes.backward(q, k, v, out, lse, d_out, d_lse, *_unpack(q, k, call[3:], True), needs_bias)
+    fakes = _fake_backward(out, lse, d_out, d_lse, needs_bias, *call)
+    return list(_laid_out([x for x in gradients if x is not None], fakes))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:5], *inputs[5])
-    ctx.rest = inputs[6:]
+    ctx.save_for_backward(*output, *inputs[:8], *inputs[8])
+    ctx.rest, ctx.needs_bias = inputs[9:], inputs[4] is not None and inputs[4].requires_grad
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    out, lse, q, k, v, sinks, seed, *tensors = ctx.saved_tensors
-    *gradients, d_sinks = torch.ops.foveate.attend_backward(
-        out, lse, d_out, d_lse, q, k, v, sinks, seed, tensors, *ctx.rest
-    )
+    out, lse, *saved = ctx.saved_tensors
+    inputs, tensors = saved[:8], saved[8:]
+    found = torch.ops.foveate.attend_backward(out, lse, d_out, d_lse, ctx.needs_bias, *inputs, tensors, *ctx.rest)
+    d_sinks, d_bias = None if inputs[3] is None else found[3], found[-1] if ctx.needs_bias else None
     # Autograd wants a list back for each argument that could be a list of tensors, which an empty one could.
     rest: list[Any] = [[] if value == [] else None for value in ctx.rest]
-    return *gradients, None if sinks is None else d_sinks, None, [None] * len(tensors), *rest
+    return *found[:3], d_sinks, d_bias, None, None, None, [None] * len(tensors), *rest
 
 
 torch.library.impl("foveate::attend", "default", _forward)

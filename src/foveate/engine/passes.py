@@ -40,8 +40,10 @@ def backward(
     d_lse: Tensor | None,
     plan: Plan | None,
     scoring: Scoring,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients of `q`, `k`, `v` and the sink logits."""
+    needs_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The gradients of `q`, `k`, `v`, the sink logits and, if it is asked for, the bias."""
+    d_bias = lse.new_zeros(scoring.bias.values.shape) if needs_bias and scoring.bias else None
     d_out = torch.zeros_like(out) if d_out is None else with_dense_features(d_out)
     delta: Tensor | None
     if plan is None:
@@ -50,13 +52,15 @@ def backward(
     else:
         with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
             d_q, d_k, d_v, delta = kernels.backend_for(q.device).backward(
-                q, k, v, out, lse, d_out, d_lse, plan, scoring
+                q, k, v, out, lse, d_out, d_lse, d_bias, plan, scoring
             )
+    if d_bias is not None and scoring.bias:
+        d_bias = d_bias.to(scoring.bias.values.dtype)
     if scoring.sink_logits is None or delta is None:
-        return d_q, d_k, d_v, None
+        return d_q, d_k, d_v, None, d_bias
     # A sink is a key whose value is zero.
     weights = (scoring.sink_logits[:, None] - lse.clamp(min=torch.finfo(lse.dtype).min)).exp_()
-    return d_q, d_k, d_v, -(weights * delta).sum((0, 2))
+    return d_q, d_k, d_v, -(weights * delta).sum((0, 2)), d_bias
 
 
 def with_dense_features(x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, 
     # SDPA aligns a causal mask with the first key, not the last.
     if not (type(pattern) is Full or (type(pattern) is Causal and q_len in (1, kv_len))):
         return False
-    if any([part is not None for part in (*packing, scoring.softcap, scoring.sink_logits, scoring.seed)]):  # noqa: C419
+    if any([part is not None for part in (*packing, scoring.softcap, *scoring[3:])]):  # noqa: C419
         return False
     if size != v.shape[3] or q.numel() == 0 or kv_len == 0 or scoring.scale <= 0 or not _flash_is_enabled():
         return False

@@ -29,12 +29,14 @@ class Backend(Protocol):
         lse: Tensor,
         d_out: Tensor,
         d_lse: Tensor | None,
+        d_bias: Tensor | None,
         plan: Plan,
         scoring: Scoring,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The gradients of `q`, `k` and `v`, and `delta`, the sum of `out * d_out` less `d_lse` for each row.
 
-        `delta` may be None where there are no sink logits, whose gradient needs it.
+        `delta` may be None where there are no sink logits, whose gradient needs it. If `d_bias` is given, the
+        gradient of the bias's values is added to it. It is contiguous, with their shape and the dtype of the lse.
         """
 
     def computed_pairs(self, q: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> int:

@@ -1,11 +1,27 @@
 """How a pair of a query and a key becomes a weight."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 LOG2_E = math.log2(math.e)  # kernels keep scores in base 2, where the exponential is cheapest
+
+
+class Bias(NamedTuple):
+    """What is added to a score after the soft cap. With `d = keys[b, j] - queries[b, i]`, by the axes of `values`:
+
+    1. slopes, `(heads,)`: `-values[h] * abs(d)`. They get no gradient.
+    2. a table, `(heads, entries)`: `values[h, clamp(d, 0, entries - 1)]`.
+    4. a tensor of any float dtype and strides, whose axes may have size 1: `values[b, h, i, j]`. It may hold `-inf`.
+
+    Slopes and tables are contiguous, in the dtype of the lse.
+    """
+
+    values: Tensor
+    queries: Tensor | None = None  # (batch or 1, q_len) int32 codes; none for a tensor
+    keys: Tensor | None = None  # (batch or 1, kv_len)
 
 
 class Scoring(NamedTuple):
@@ -14,6 +30,19 @@ class Scoring(NamedTuple):
     dropout_p: float = 0.0
     sink_logits: Tensor | None = None  # (heads,), in the dtype of the lse
     seed: Tensor | None = None  # () int32 on the device, with dropout
+    bias: Bias | None = None
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """The first two may get gradients."""
+        values, queries, keys = self.bias or (None, None, None)
+        return self.sink_logits, values, queries, keys, self.seed
+
+    @staticmethod
+    def of(numbers: Sequence[Any], tensors: Sequence[Tensor | None]) -> "Scoring":
+        """From the first three fields, and `tensors()`."""
+        (scale, softcap, dropout_p), (sink_logits, values, queries, keys, seed) = numbers, tensors
+        bias = None if values is None else Bias(values, queries, keys)
+        return Scoring(scale, softcap, dropout_p, sink_logits, seed, bias)
 
     @property
     def dropout_threshold(self) -> int:

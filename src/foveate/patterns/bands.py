@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from foveate.patterns.base import Full, Pattern, immutable
+from foveate.patterns.base import Lanes, Pattern, Strided, immutable
 from foveate.patterns.ranges import FAR, Ranges
 from foveate.patterns.tokens import Tokens
 
@@ -39,27 +39,11 @@ class Window(Pattern):
         before, after = (min(side * self.dilation, FAR) for side in (self.before, self.after))
         return Ranges.between(queries.position - before, queries.position + (after + 1), queries.position)
 
-    def by_stride(self) -> dict[int, Pattern]:
-        return {self.dilation: Window(self.before * self.dilation, self.after * self.dilation)}
+    def by_lanes(self) -> dict[Lanes, Pattern]:
+        return {Strided(self.dilation): Window(self.before * self.dilation, self.after * self.dilation)}
 
     def __repr__(self) -> str:
         return f"Window({self.before}, {self.after}{f', dilation={self.dilation}' * (self.dilation > 1)})"
-
-
-@immutable
-class Strided(Pattern):
-    """`(i - j) % stride == 0`."""
-
-    stride: int
-
-    def __post_init__(self) -> None:
-        self._count("stride", 1)
-
-    def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
-        return queries.position % self.stride == keys.position % self.stride
-
-    def by_stride(self) -> dict[int, Pattern]:
-        return {self.stride: Full()}
 
 
 @immutable

@@ -32,18 +32,20 @@ class Pattern:
     arithmetic: ClassVar[bool] = True
     # The rule reads positions, which a padded query does not have.
     positional: ClassVar[bool] = True
+    # `reach` is in slots, not positions.
+    reaches_slots: ClassVar[bool] = False
 
     def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
         """The rule, for `(tiles, rows, 1)` queries and `(tiles, 1, columns)` keys. The answer may leave axes at 1."""
-        return self.reach(queries).contains(keys.position)
+        return self.reach(queries).contains(keys.slot if self.reaches_slots else keys.position)
 
     def reach(self, queries: Tokens) -> Ranges:
         """The positions that each query may see: all of them, unless the pattern knows better."""
         return Ranges.between(-FAR, FAR, queries.position)
 
-    def by_stride(self) -> dict[int, "Pattern"]:
-        """The pattern as a union of `Strided(stride) & part`, with no stride left in any part."""
-        return {1: self}
+    def by_lanes(self) -> dict["Lanes", "Pattern"]:
+        """The pattern as a union of `lanes & part`. The planner sorts tokens by their lane, which makes each dense."""
+        return {Strided(1): self}
 
     def planes(self, shape: Shape) -> tuple[int, int]:
         """How many sequences and heads have a rule of their own: 1 or all. Raises if the pattern does not fit."""
@@ -140,6 +142,58 @@ class Nothing(Pattern):
         return Ranges.between(FAR, FAR, queries.position)
 
 
+class Lanes(Pattern):
+    """Tokens fall into lanes, and a query sees the keys of its own."""
+
+    # Among tokens that are sorted another way, that is no range.
+    arithmetic = False
+
+    @property
+    def count(self) -> int:
+        """Every lane's number is below this."""
+        raise NotImplementedError
+
+    def lane(self, tokens: Tokens, of_queries: bool) -> Tensor:
+        raise NotImplementedError
+
+    def seat(self, tokens: Tokens) -> Tensor | None:
+        """A better order within a lane than that of the slots, if there is one.
+
+        The pattern must reach only runs of slots whose seats rise.
+        """
+        return None
+
+    def refines(self, other: "Lanes") -> bool:
+        """Whether each lane lies within one of `other`'s."""
+        return self == other or other.count == 1
+
+    def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
+        return self.lane(queries, True) == self.lane(keys, False)
+
+    def by_lanes(self) -> dict["Lanes", Pattern]:
+        return {self: Full()}
+
+
+@immutable
+class Strided(Lanes):
+    """`(i - j) % stride == 0`."""
+
+    stride: int
+
+    def __post_init__(self) -> None:
+        self._count("stride", 1)
+
+    @property
+    def count(self) -> int:
+        return self.stride
+
+    def lane(self, tokens: Tokens, of_queries: bool) -> Tensor:
+        return tokens.position % self.stride
+
+    def refines(self, other: Lanes) -> bool:
+        return isinstance(other, Strided) and self.stride % other.stride == 0
+
+
 @immutable
 class Combination(Pattern):
     parts: tuple[Pattern, ...]
@@ -169,8 +223,8 @@ class Combination(Pattern):
 class Union(Combination):
     join = operator.or_
 
-    def by_stride(self) -> dict[int, Pattern]:
-        return _unite([term for part in self.parts for term in part.by_stride().items()])
+    def by_lanes(self) -> dict[Lanes, Pattern]:
+        return _unite([term for part in self.parts for term in part.by_lanes().items()])
 
     def __repr__(self) -> str:
         return " | ".join(map(repr, self.parts))
@@ -180,17 +234,10 @@ class Union(Combination):
 class Intersection(Combination):
     join = operator.and_
 
-    def by_stride(self) -> dict[int, Pattern]:
-        terms = self.parts[0].by_stride()
+    def by_lanes(self) -> dict[Lanes, Pattern]:
+        terms = self.parts[0].by_lanes()
         for part in self.parts[1:]:
-            # No two positions are `FAR` apart, so every larger stride means the same.
-            terms = _unite(
-                [
-                    (min(math.lcm(stride, other_stride), FAR), term & other)
-                    for other_stride, other in part.by_stride().items()
-                    for stride, term in terms.items()
-                ]
-            )
+            terms = _unite([_meet(*term, *other) for other in part.by_lanes().items() for term in terms.items()])
         return terms
 
     def __repr__(self) -> str:
@@ -214,10 +261,19 @@ def _combine(kind: type[Combination], left: Pattern, right: Pattern) -> Pattern:
     return kind(tuple(parts)) if len(parts) > 1 else parts[0]
 
 
-def _unite(terms: list[tuple[int, Pattern]]) -> dict[int, Pattern]:
-    united: dict[int, Pattern] = {}
-    for stride, term in terms:
-        united[stride] = united.get(stride, Nothing()) | term
+def _meet(lanes: Lanes, part: Pattern, other_lanes: Lanes, other: Pattern) -> tuple[Lanes, Pattern]:
+    if isinstance(lanes, Strided) and isinstance(other_lanes, Strided):
+        # No two positions are `FAR` apart, so every larger stride means the same.
+        return Strided(min(math.lcm(lanes.stride, other_lanes.stride), FAR)), part & other
+    # Tokens are sorted one way. The other lanes stay in the rule.
+    coarse, fine = sorted([lanes, other_lanes], key=lambda x: (not isinstance(x, Strided), x.count))
+    return fine, part & other if fine.refines(coarse) else part & other & coarse
+
+
+def _unite(terms: list[tuple[Lanes, Pattern]]) -> dict[Lanes, Pattern]:
+    united: dict[Lanes, Pattern] = {}
+    for lanes, term in terms:
+        united[lanes] = united.get(lanes, Nothing()) | term
     return united
 
 

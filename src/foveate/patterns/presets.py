@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from foveate.patterns.bands import Causal, Chunks, Strided, Window
-from foveate.patterns.base import Pattern, whole_number
+from foveate.patterns.bands import Causal, Chunks, Window
+from foveate.patterns.base import Pattern, Strided, whole_number
 from foveate.patterns.blocks import BigBird
 from foveate.patterns.marked import Global, Summaries
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveate.patterns.bands import Strided
-from foveate.patterns.base import Nothing, Pattern
+from foveate.patterns.base import Lanes, Nothing, Pattern
 from foveate.patterns.tokens import Shape, Tokens
 from foveate.planning.counting import expand_counts
 from foveate.planning.ordering import Ordering
@@ -20,16 +19,16 @@ TILES_AT_ONCE = 512
 
 
 def list_passes(
-    numbering: Numbering, stride: int, pattern: Pattern, without: Pattern, shape: Shape, transposed: bool
+    numbering: Numbering, lanes: Lanes, pattern: Pattern, without: Pattern, shape: Shape, transposed: bool
 ) -> list[ListedPass]:
-    """The pass over `Strided(stride) & pattern` less `without`, and its transpose if that is asked for."""
+    """The pass over `lanes & pattern` less `without`, and its transpose if that is asked for."""
     batch, heads = map(max, pattern.planes(shape), without.planes(shape))
     batch = max(batch, len(numbering.queries.position), len(numbering.start), len(numbering.stop))
     device = numbering.key_rank.device
     forward, backward = _Lists(batch, heads), _Lists(batch, heads)
     for sequence, head in itertools.product(range(batch), range(heads)):
         seen, hidden = (x.plane(sequence, head, device) for x in (pattern, without))
-        plane = _Plane(_of_sequence(numbering, sequence), stride, seen, hidden)
+        plane = _Plane(_of_sequence(numbering, sequence), lanes, seen, hidden)
         tiles, blocks = plane.candidates()
         forward.add(plane.rows, plane.real_rows, plane.columns, tiles, blocks, plane.visible)
         if transposed:
@@ -41,10 +40,10 @@ def list_passes(
 class _Plane:
     """The pairs of one sequence and head, in squares: a tile of rows against a block of columns."""
 
-    def __init__(self, numbering: Numbering, stride: int, pattern: Pattern, without: Pattern) -> None:
-        self.ordering = ordering = Ordering(numbering, stride, [pattern])
+    def __init__(self, numbering: Numbering, lanes: Lanes, pattern: Pattern, without: Pattern) -> None:
+        self.ordering = ordering = Ordering(numbering, lanes, [pattern])
         self.numbering, self.pattern, self.without = numbering, pattern, without
-        self.rule = pattern & Strided(stride) if stride > 1 else pattern
+        self.rule = pattern & lanes if lanes.count > 1 else pattern
         self.rows = (numbering.queries.index if ordering.rows is None else ordering.rows)[0]
         self.columns = (numbering.keys.index if ordering.columns is None else ordering.columns)[0]
         self.real_rows, self.real_columns = (

@@ -1,8 +1,8 @@
 """Reorder queries and keys until a pattern is dense.
 
-Tokens are sorted by their marks (global or not), then by their residue at the pattern's stride, then by position.
-Between one group of queries and one group of keys, marks and strides have a fixed answer. What is left of the pattern
-there is a few ranges for each query.
+Tokens are sorted by their marks (global or not), then by their lane (a stride's residue, a grid's window), then by
+position. Between one group of queries and one group of keys, marks and lanes have a fixed answer. What is left of the
+pattern there is a few ranges for each query.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from foveate.patterns.base import Full, Nothing, Pattern
+from foveate.patterns.base import Full, Lanes, Nothing, Pattern
 from foveate.patterns.marked import Marked
 from foveate.patterns.ranges import Ranges
 from foveate.patterns.tokens import Tokens
@@ -26,7 +26,7 @@ MOST_MARKS = 4  # groups double with each
 class Ordering:
     """The orders of one pass."""
 
-    def __init__(self, numbering: Numbering, stride: int, patterns: Sequence[Pattern]) -> None:
+    def __init__(self, numbering: Numbering, lanes: Lanes, patterns: Sequence[Pattern]) -> None:
         leaves = [leaf for pattern in patterns for leaf in pattern.leaves()]
         self.marked = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Marked)))
         if len(self.marked) > MOST_MARKS:
@@ -34,14 +34,15 @@ class Ordering:
                 f"a pattern may hold {MOST_MARKS} different sets of global tokens, not {len(self.marked)}: "
                 "list their positions in one Global"
             )
-        self.stride, self.kv_len = stride, numbering.key_rank.shape[1]
+        self.lanes, self.kv_len = lanes, numbering.key_rank.shape[1]
         self.key_groups = 2 ** len(self.marked)
         self.query_groups = self.key_groups if any(leaf.mutual for leaf in self.marked) else 1
         self.rows: Tensor | None = None
         self.columns: Tensor | None = None
         self.query_group: Tensor | None = None
+        self.seats: Tensor | None = None  # the column of each key, where that is not its place in `key_labels`
         self.numbering = numbering
-        if stride > 1 or self.marked or numbering.real_keys is not None:
+        if lanes.count > 1 or self.marked or numbering.real_keys is not None:
             self._sort()
 
     def bounds(self, pattern: Pattern, without: Pattern, rows: slice = slice(None)) -> Tensor:
@@ -86,7 +87,7 @@ class Ordering:
 
     def _decide(self, query_group: int, key_group: int, leaf: Pattern) -> Pattern:
         if not isinstance(leaf, Marked):
-            return leaf
+            return _InPositions(leaf, self.numbering.key_rank) if leaf.reaches_slots else leaf
         # Marked keys and marked queries have the most work. The kernels start at the first keys and the last queries.
         marks = ~key_group | (query_group if leaf.mutual else 0)
         return Full() if marks >> self.marked.index(leaf) & 1 else Nothing()
@@ -95,8 +96,8 @@ class Ordering:
         bits = (x.marks(tokens).long() << bit for bit, x in enumerate(self.marked) if x.mutual or not mutual_only)
         return reduce(or_, bits, torch.zeros_like(tokens.position, dtype=torch.long))
 
-    def _label(self, group: Tensor | int, tokens: Tokens) -> Tensor:
-        return group * self.stride + tokens.position.long() % self.stride
+    def _label(self, group: Tensor | int, tokens: Tokens, of_queries: bool) -> Tensor:
+        return group * self.lanes.count + self.lanes.lane(tokens, of_queries).long()
 
     def _sort(self) -> None:
         numbering = self.numbering
@@ -107,9 +108,12 @@ class Ordering:
             key_group = key_group.where(numbering.real_keys, self.key_groups)
         if numbering.real_queries is not None:
             query_group = query_group.where(numbering.real_queries, self.query_groups)
-        key_label = self._label(key_group, numbering.keys) * (self.kv_len + 1) + numbering.key_rank
-        self.key_labels, columns = key_label.sort(stable=True)
-        order = self._label(query_group, numbering.queries).argsort(stable=True)
+        key_label = self._label(key_group, numbering.keys, False)
+        self.key_labels, columns = (key_label * (self.kv_len + 1) + numbering.key_rank).sort(stable=True)
+        order = _order(self._label(query_group, numbering.queries, True), self.lanes.seat(numbering.queries))
+        if (seats := self.lanes.seat(numbering.keys)) is not None:
+            seated = _order(key_label, seats)
+            self.seats, columns = take(seated.argsort(), columns).int(), seated
 
         def sort(x: Tensor) -> Tensor:
             return x if x.shape[1] == 1 else take(x, order)
@@ -126,12 +130,42 @@ class Ordering:
     def _to_columns(self, ranks: Tensor, key_group: int, queries: Tokens, rows: slice) -> Tensor:
         if self.query_group is None:
             return ranks
-        # With one group and no stride, the real keys are in order, and a key's column is its rank.
-        if self.stride > 1 or self.marked:
-            labels = self._label(key_group, queries)[:, None, None] * (self.kv_len + 1) + ranks
+        # With one group and one lane, the real keys are in order, and a key's column is its rank.
+        if self.lanes.count > 1 or self.marked:
+            labels = self._label(key_group, queries, True)[:, None, None] * (self.kv_len + 1) + ranks
             keys = self.key_labels.squeeze(0)
             ranks = torch.searchsorted(keys, labels.flatten(1).contiguous(), out_int32=True).view(labels.shape)
+        if self.seats is not None:
+            start, stop = ranks.unbind(2)
+            first, last = (self.seats[0, x.clamp(0, self.kv_len - 1)] for x in (start, stop - 1))
+            ranks = torch.stack([first, (last + 1).where(start < stop, first)], 2)
         return ranks.where(self.query_group[:, None, None, rows] < self.query_groups, self.kv_len)
+
+
+class _InPositions(Pattern):
+    """A pattern that reaches slots, as the positions of the real keys in them."""
+
+    __match_args__ = ("pattern", "key_rank")
+
+    def __init__(self, pattern: Pattern, key_rank: Tensor) -> None:
+        self.pattern, self.key_rank = pattern, key_rank
+
+    def reach(self, queries: Tokens) -> Ranges:
+        slots, length = self.pattern.reach(queries), self.key_rank.shape[1]
+        ranks = torch.cat([self.key_rank, self.key_rank[:, -1:] + 1], 1)
+
+        def rank(slot: Tensor) -> Tensor:
+            return torch.stack([take(ranks, x.clamp(0, length).long()) for x in slot])
+
+        origin = rank(queries.slot[None]) - queries.position
+        return Ranges(rank(slots.start) - origin, rank(slots.stop) - origin)
+
+
+def _order(labels: Tensor, seats: Tensor | None) -> Tensor:
+    if seats is None:
+        return labels.argsort(stable=True)
+    order = seats.argsort(stable=True)
+    return take(order, take(labels, order).argsort(stable=True))
 
 
 def _where(condition: Tensor, chosen: Ranges, other: Ranges) -> Ranges:

@@ -1,19 +1,18 @@
-"""One pass for each stride in a pattern: by arithmetic where the pattern allows it, and else by looking at pairs."""
+"""One pass for each set of lanes in a pattern: by arithmetic where the pattern allows it, and else by looking at pairs."""
 
 from functools import reduce
 from operator import or_
 
 import torch
 
-from foveate.patterns.bands import Strided
-from foveate.patterns.base import Nothing, Pattern
+from foveate.patterns.base import Lanes, Nothing, Pattern
 from foveate.patterns.tokens import Shape
 from foveate.planning.listing import list_passes
 from foveate.planning.ordering import Ordering
 from foveate.planning.packing import Packing, number
 from foveate.planning.plan import Pass, Plan, RangePass
 
-MOST_STRIDES = 64
+MOST_PASSES = 64
 
 
 def make_plan(pattern: Pattern, packing: Packing, shape: Shape, device: torch.device, transposed: bool) -> Plan:
@@ -21,17 +20,17 @@ def make_plan(pattern: Pattern, packing: Packing, shape: Shape, device: torch.de
     numbering = number(packing, shape, device, positional=any(leaf.positional for leaf in pattern.leaves()))
     forward: list[Pass] = []
     backward: list[Pass] = []
-    for stride, part, earlier in _terms(pattern):
-        if _is_arithmetic(stride, part, earlier):
+    for lanes, part, earlier in _terms(pattern):
+        if _is_arithmetic(lanes, part, earlier):
             without = reduce(or_, earlier.values(), Nothing())
-            ordering = Ordering(numbering, stride, [part, without])
+            ordering = Ordering(numbering, lanes, [part, without])
             bounds = ordering.bounds(part, without)
             forward.append(RangePass(ordering.rows, ordering.columns, bounds))
             if transposed:
                 backward.append(ordering.transpose(bounds))
         else:
-            without = reduce(or_, [term & Strided(other) for other, term in earlier.items()], Nothing())
-            passes = list_passes(numbering, stride, part, without, shape, transposed)
+            without = reduce(or_, [term & other for other, term in earlier.items()], Nothing())
+            passes = list_passes(numbering, lanes, part, without, shape, transposed)
             forward.append(passes[0])
             backward.extend(passes[1:])
     return Plan(shape, forward, backward)
@@ -42,16 +41,16 @@ def is_arithmetic(pattern: Pattern) -> bool:
     return all(_is_arithmetic(*term) for term in _terms(pattern))
 
 
-def _terms(pattern: Pattern) -> list[tuple[int, Pattern, dict[int, Pattern]]]:
-    """Each stride with its part of the pattern, and the earlier parts, whose pairs it must leave out."""
-    terms = sorted(pattern.by_stride().items(), key=lambda term: term[0])
-    if len(terms) > MOST_STRIDES:
-        raise ValueError(f"a pattern may combine {MOST_STRIDES} different strides and dilations, not {len(terms)}")
-    return [(stride, part, dict(terms[:index])) for index, (stride, part) in enumerate(terms)]
+def _terms(pattern: Pattern) -> list[tuple[Lanes, Pattern, dict[Lanes, Pattern]]]:
+    """Each set of lanes with its part of the pattern, and the earlier parts, whose pairs it must leave out."""
+    terms = sorted(pattern.by_lanes().items(), key=lambda term: term[0].count)
+    if len(terms) > MOST_PASSES:
+        raise ValueError(f"a pattern may combine {MOST_PASSES} different strides and grids, not {len(terms)}")
+    return [(lanes, part, dict(terms[:index])) for index, (lanes, part) in enumerate(terms)]
 
 
-def _is_arithmetic(stride: int, part: Pattern, earlier: dict[int, Pattern]) -> bool:
-    # An earlier part is ranges in this pass's order only if its stride divides this one.
-    return all(stride % other == 0 for other in earlier) and all(
+def _is_arithmetic(lanes: Lanes, part: Pattern, earlier: dict[Lanes, Pattern]) -> bool:
+    # An earlier part is ranges in this pass's order only if each of these lanes lies within one of its own.
+    return all(map(lanes.refines, earlier)) and all(
         leaf.arithmetic for term in [part, *earlier.values()] for leaf in term.leaves()
     )

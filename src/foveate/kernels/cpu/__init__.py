@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from foveate.kernels.cpu import fused, onednn, products
+from foveate.kernels.cpu.biases import TileBias, tile_bias
 from foveate.kernels.cpu.schedule import ONLY_SLIGHT, TALL, Schedule, Style
 from foveate.kernels.cpu.steps import Step
 from foveate.kernels.cpu.whole import Whole
@@ -23,16 +24,17 @@ PAIRS_PER_THREAD = 2**19  # in a step
 
 def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tuple[Tensor, Tensor]:
     can_fuse, sinks, dtype = fused.serves(q, v, scoring), scoring.sink_logits, wide(q.dtype)
+    bias = tile_bias(scoring.bias)
     if can_fuse and (whole := Whole.of(plan, dtype)):
-        out, lse = whole.attend(q, k, v, scoring.scale)
+        out, lse = (whole if bias is None else whole.biased(bias, plan.shape)).attend(q, k, v, scoring.scale)
     else:
-        schedule = _schedule(plan, v, can_fuse, backward=False)
+        schedule = _schedule(plan, v, can_fuse and bias is None, backward=False)
         out = empty_like(q, v.shape[3], dtype if schedule.merges or sinks is not None else q.dtype)
         lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
         if not schedule.writes_every_row:
             out.zero_()
         for step in schedule.steps(plan):
-            _attend(q, k, v, out, lse.unsqueeze(-1), step, scoring)
+            _attend(q, k, v, out, lse.unsqueeze(-1), step, scoring, bias)
     if sinks is not None:
         total = torch.logaddexp(lse, sinks[:, None])
         out, lse = out.mul_(_share(lse, total).unsqueeze(-1)), total
@@ -47,12 +49,14 @@ def backward(
     lse: Tensor,
     d_out: Tensor,
     d_lse: Tensor | None,
+    d_bias: Tensor | None,
     plan: Plan,
     scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     # A row with no key has only hidden scores, whose weights are zero under any finite lse.
     lse, dtype = lse.nan_to_num(nan=torch.nan, neginf=0.0).unsqueeze(-1), lse.dtype
-    can_fuse = fused.serves(q, v, scoring) and d_lse is None
+    bias = tile_bias(scoring.bias, d_bias)
+    can_fuse = fused.serves(q, v, scoring) and d_lse is None and bias is None
     if can_fuse and scoring.sink_logits is None and (whole := Whole.of(plan, dtype)):
         return *fused.gradients(*whole.cleaned(q, k, v), out, lse, d_out, whole.mask, scoring.scale), None
 
@@ -69,7 +73,7 @@ def backward(
         if step.fused:
             parts = fused.gradients(*inputs, rows.read(out, heads), *upstream, step.whole_mask, scoring.scale)
         else:
-            parts = products.gradients(*inputs, rows.read(delta, heads), *upstream, step, scoring)
+            parts = products.gradients(*inputs, rows.read(delta, heads), *upstream, step, scoring, bias)
         rows.add(totals[0], heads, parts[0])
         for total, part in zip(totals[1:], parts[1:]):
             step.columns.add(total, step.kv_heads, part)
@@ -81,15 +85,17 @@ def computed_pairs(q: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> int:
     can_fuse = fused.serves(q, v, scoring)
     if can_fuse and Whole.of(plan, wide(q.dtype)):
         return math.prod(plan.shape)
-    return _schedule(plan, v, can_fuse, backward=False).pairs()
+    return _schedule(plan, v, can_fuse and scoring.bias is None, backward=False).pairs()
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, step: Step, scoring: Scoring) -> None:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, step: Step, scoring: Scoring, bias: TileBias | None
+) -> None:
     rows, heads, inputs = step.rows, step.heads, step.inputs(q, k, v)
     if step.fused:
         part, part_lse = fused.attend(*inputs, step.whole_mask, step.masks.empty, scoring.scale)
     else:
-        part, part_lse = products.attend(*inputs, step, scoring)
+        part, part_lse = products.attend(*inputs, step, scoring, bias)
     part_lse = part_lse.unsqueeze(-1)
     if step.merges:
         total = torch.logaddexp(rows.read(lse, heads), part_lse)

@@ -1,5 +1,6 @@
 """A step through batched matrix products, for every option and device."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -7,17 +8,20 @@ from torch import Tensor
 
 from foveate.kernels.cpu import onednn
 from foveate.kernels.cpu.batching import LANES
+from foveate.kernels.cpu.biases import TileBias
 from foveate.kernels.cpu.steps import Step
 from foveate.kernels.scoring import LOG2_E, Scoring
 from foveate.kernels.tensors import wide
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, step: Step, scoring: Scoring) -> tuple[Tensor, Tensor]:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, step: Step, scoring: Scoring, bias: TileBias | None
+) -> tuple[Tensor, Tensor]:
     shape, dtype = q.shape[:3], wide(q.dtype)
     with _library(q):
-        scores, _ = _scores(_matrices(q, k), _matrices(k, k), shape, step, scoring)
+        scores, _ = _scores(_matrices(q, k), _matrices(k, k), shape, step, scoring, bias)
         peak = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(dtype).min)
-        weights = scores.sub_(peak).exp2_()
+        weights = _weights(scores.sub_(peak), bias)
         mass = weights.sum(-1, keepdim=True)
         if scoring.seed is not None:
             weights *= _dropout(step, scoring, dtype).view_as(weights)
@@ -27,13 +31,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, step: Step, scoring: Scoring) -> tup
 
 
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, delta: Tensor, lse: Tensor, d_out: Tensor, step: Step, scoring: Scoring
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    delta: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    step: Step,
+    scoring: Scoring,
+    bias: TileBias | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     shapes = q.shape, k.shape, v.shape
     with _library(q):
         q, k, v, delta, lse, d_out = (_matrices(x, k) for x in (q, k, v, delta, lse, d_out))
-        scores, slope = _scores(q, k, shapes[0][:3], step, scoring, with_slope=True)
-        weights = kept = scores.sub_(lse, alpha=LOG2_E).exp2_()
+        scores, slope = _scores(q, k, shapes[0][:3], step, scoring, bias, with_slope=True)
+        weights = kept = _weights(scores.sub_(lse, alpha=LOG2_E), bias)
         d_weights = torch.bmm(d_out, v.mT)
         if scoring.seed is not None:
             gain = _dropout(step, scoring, lse.dtype).view_as(weights)
@@ -41,6 +53,8 @@ def gradients(
             kept = gain.mul_(weights)
         d_v = torch.bmm(kept.mT, d_out)
         d_scores = d_weights.sub_(delta).mul_(weights)
+        if bias is not None and bias.gradient is not None:
+            bias.add_gradient(step, d_scores.view(*shapes[0][:3], -1))
         if slope is not None:
             d_scores *= slope
         d_q, d_k = _product(d_scores, k, scoring.scale), _product(d_scores.mT, q, scoring.scale)
@@ -53,7 +67,13 @@ def _library(q: Tensor) -> AbstractContextManager[None]:
 
 
 def _scores(
-    q: Tensor, k: Tensor, shape: torch.Size, step: Step, scoring: Scoring, with_slope: bool = False
+    q: Tensor,
+    k: Tensor,
+    shape: torch.Size,
+    step: Step,
+    scoring: Scoring,
+    bias: TileBias | None,
+    with_slope: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The one definition of a score on this back end, and the slope of the soft cap there."""
     slope = None
@@ -63,9 +83,18 @@ def _scores(
         scores = _product(q, k.mT, scoring.scale / scoring.softcap).tanh_()
         slope = scores.square().neg_().add_(1) if with_slope else None
         scores *= scoring.softcap * LOG2_E
+    if bias is not None:
+        scores.view(*shape, -1).add_(bias.read(step), alpha=LOG2_E)
     for columns, mask in step.masks.spans:
         scores.view(*shape, -1)[..., columns].add_(mask)
     return scores, slope
+
+
+def _weights(scores: Tensor, bias: TileBias | None) -> Tensor:
+    if bias is not None:
+        # A bias that falls with distance makes whole bands of subnormal weights, on which products crawl.
+        torch.threshold_(scores, math.log2(torch.finfo(scores.dtype).tiny) + 26, -torch.inf)
+    return scores.exp2_()
 
 
 def _dropout(step: Step, scoring: Scoring, dtype: torch.dtype) -> Tensor:

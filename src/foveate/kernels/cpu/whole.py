@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from foveate.kernels.cpu import fused
-from foveate.planning import Plan, RangePass
+from foveate.kernels.cpu.biases import TileBias
+from foveate.kernels.cpu.steps import Masks, Step
+from foveate.kernels.cpu.tiles import Lattice
+from foveate.planning import Plan, RangePass, Shape
 from foveate.planning.dense import count_pairs
 
 SMALL = 160 * 160  # pairs of one head,
@@ -25,6 +28,13 @@ class Whole(NamedTuple):
         if dtype not in plan.derived:
             plan.derived[dtype] = _spell_out(plan, dtype) if _is_small(plan) else None
         return plan.derived[dtype]
+
+    def biased(self, bias: TileBias, shape: Shape) -> "Whole":
+        heads, (rows, columns) = slice(0, shape.heads), (Lattice(shape.batch, size, 0, 0, 1) for size in shape[2:])
+        values = bias.read(Step(heads, heads, rows, columns, Masks([], None), merges=False, fused=True))
+        mask = torch.where(self.mask < 0, self.mask, values.to(self.mask.dtype))
+        empty = mask.amax(3) == -torch.inf
+        return Whole(mask, empty if empty.any() else None, self.unseen)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         out, lse = fused.attend(q, k, v, self.mask, self.empty, scale)

@@ -34,6 +34,7 @@ def backward(
     lse: Tensor,
     d_out: Tensor,
     d_lse: Tensor | None,
+    d_bias: Tensor | None,
     plan: Plan,
     scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
