@@ -6,6 +6,8 @@
 import copy
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 import foveate as fv
@@ -68,3 +70,23 @@ def restarting_positions(lengths):
 def assert_same(actual, expected):
     """To float32's rounding, which two layers of softmax and norms raise to a few parts in a million."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5 * max(1.0, float(expected.detach().abs().max())))
+
+
+def assert_same_gradients(own, switched, real=..., **inputs):
+    """The logits of the `real` tokens, and the gradient of every parameter."""
+    expected, actual = (model(**inputs).logits[real] for model in (own, switched))
+    assert_same(actual, expected)
+    weights = torch.randn_like(expected)
+    for logits in (expected, actual):
+        logits.backward(weights)
+    assert_same(*(torch.cat([x.grad.flatten() for x in y.parameters() if x.requires_grad]) for y in (switched, own)))
+
+
+class LargestTensor(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        sizes = [x.untyped_storage().nbytes() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        self.nbytes = max([self.nbytes, *sizes])
+        return result

@@ -57,6 +57,7 @@ LADDER = [
     fv.sparse_transformer(32, "fixed", 4),
     fv.Window(16, 16, dilation=4),
     fv.Chunks(100),
+    fv.Global([0]) | fv.Window(128, 128) | fv.Chunks(32),
 ]
 
 
@@ -64,6 +65,10 @@ LADDER = [
 @pytest.mark.parametrize("pattern", LADDER, ids=repr)
 def test_the_ladders_patterns(pattern, dtype, device):
     check_case(Case(pattern, 1, 4, 2, 1025, 1025), dtype, device, size=32, lse=False)
+
+
+def test_a_gap_between_ranges_as_wide_as_an_overlap(processor):
+    check_case(Case(fv.Global([0]) | fv.Window(128, 128) | fv.Chunks(32), 1, 8, 8, 512, 512), torch.float32)
 
 
 @pytest.mark.parametrize("q_len", [1, 3, 40])

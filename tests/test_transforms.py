@@ -1,5 +1,8 @@
 """Autocast, activation checkpointing and `torch.compile`."""
 
+import copy
+import weakref
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -86,3 +89,62 @@ def test_new_lengths_and_packings_compile_nothing(method, device):
         inputs = [*draw(length, device), torch.randint(40, (2, length), device=device).eq(0).cumsum(1)]
         with torch._dynamo.config.patch(error_on_recompile=True):
             assert_close(with_gradients(compiled, inputs), with_gradients(attend, inputs))
+
+
+def near(reach):
+    return lambda b, h, row, j: (row - j).abs() < reach
+
+
+@pytest.mark.parametrize("built", ["outside", "inside", "inside over a local"])
+def test_rules_that_differ_only_in_what_they_capture(built, device):
+    def attend(q, k, v, given):
+        rule = given if built == "outside" else fv.Rule(given if built == "inside" else near(given))
+        return fv.attention(q, k, v, rule)
+
+    compiled, inputs = torch.compile(attend, fullgraph=built == "outside", backend="aot_eager"), draw(100, device)
+    make = {"outside": lambda reach: fv.Rule(near(reach)), "inside": near, "inside over a local": int}[built]
+    for reach in (4, 64, 9):
+        found = with_gradients(lambda *x, reach=reach: compiled(*x, make(reach)), inputs)
+        assert_close(found, with_gradients(lambda *x, w=reach - 1: fv.attention(*x, fv.Window(w, w)), inputs))
+
+
+def causal_rule(b, h, row, j):
+    return row >= j
+
+
+def test_a_rule_that_captures_nothing_may_be_built_in_the_graph(device):
+    compiled = torch.compile(lambda *x: fv.attention(*x, fv.Rule(causal_rule)), fullgraph=True, backend="aot_eager")
+    inputs = draw(100, device)
+    assert_close(compiled(*inputs), fv.attention(*inputs, fv.Causal()))
+
+
+def test_a_rules_tensor_changed_before_a_compiled_backward_pass_is_an_error(device):
+    labels = torch.arange(100, device=device) // 30
+    rule = fv.Rule(lambda b, h, row, j: labels[row] == labels[j])
+    out = torch.compile(fv.attention, fullgraph=True, backend="aot_eager")(*draw(100, device), rule)
+    labels.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_dropped_rule_frees_its_function():
+    function = near(3)
+    reference = weakref.ref(function)
+    rule = copy.deepcopy(fv.Rule(function))
+    del function, rule
+    assert reference() is None
+
+
+@pytest.mark.parametrize("kind", ["alibi", "table", "grid", "tensor"])
+def test_biases_compile_whole(kind, device):
+    def attend(q, k, v, values, key_mask):
+        makers = {"alibi": lambda _: fv.ALiBi(4), "table": fv.RelativeBias, "tensor": lambda x: x}
+        bias = makers.get(kind, lambda x: fv.RelativeBias(x, (9, 11), offset=1))(values)
+        pattern = fv.Neighborhood((9, 11), 3, offset=1) | fv.Swin((9, 11), 4, 2, 1) | fv.Axial((9, 11), 0, 2, 1)
+        return fv.attention(q, k, v, pattern | fv.Global([0]), key_mask=key_mask, bias=bias)
+
+    shape = {"table": (4, 7), "grid": (4, 5, 3)}.get(kind, (4, 100, 100))
+    values = torch.randn(shape, device=device, requires_grad=kind != "alibi")
+    inputs = [*draw(100, device), values, torch.arange(100, device=device).expand(2, -1) < 95]
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert_close(with_gradients(compiled, inputs), with_gradients(attend, inputs))

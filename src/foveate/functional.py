@@ -15,14 +15,16 @@ from foveate.patterns import Pattern
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, method: Pattern | None = ..., *, key_mask: Tensor | None = ...,
-    documents: Documents | None = ..., bias: AnyBias | None = ..., scale: float | None = ..., softcap: float | None = ...,
-    sink_logits: Tensor | None = ..., dropout_p: float = ..., return_lse: Literal[False] = ...,
+    documents: Documents | None = ..., bias: AnyBias | None = ..., scale: float | None = ...,
+    softcap: float | None = ..., sink_logits: Tensor | None = ..., dropout_p: float = ...,
+    return_lse: Literal[False] = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, method: Pattern | None = ..., *, key_mask: Tensor | None = ...,
-    documents: Documents | None = ..., bias: AnyBias | None = ..., scale: float | None = ..., softcap: float | None = ...,
-    sink_logits: Tensor | None = ..., dropout_p: float = ..., return_lse: Literal[True],
+    documents: Documents | None = ..., bias: AnyBias | None = ..., scale: float | None = ...,
+    softcap: float | None = ..., sink_logits: Tensor | None = ..., dropout_p: float = ...,
+    return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def attention(
     q: Tensor,
@@ -74,7 +76,9 @@ def attention(
 
 def merge(*results: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Join the `(out, lse)` of the same queries over disjoint keys into the `(out, lse)` over all of them."""
-    if not results or not all(isinstance(result, tuple | list) and len(result) == 2 for result in results):
+    if not results or not all(
+        isinstance(x, tuple | list) and list(map(torch.is_tensor, x)) == [True, True] for x in results
+    ):
         raise TypeError("merge takes one or more (out, lse) pairs, as attention(..., return_lse=True) returns them")
     shape, dtype = results[0][0].shape, results[0][0].dtype
     for out, lse in results:

@@ -6,6 +6,7 @@ import inspect
 import operator
 import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,7 +25,12 @@ def _from_lists(kind: Callable[..., Pattern]) -> Callable[..., Pattern]:
         return kind(*map(as_table, args), **{name: as_table(value) for name, value in kwargs.items()})
 
     def as_table(value: Any) -> Any:
-        return torch.tensor(value, dtype=torch.bool) if isinstance(value, list | tuple) else value
+        if not isinstance(value, list | tuple):
+            return value
+        with suppress(ValueError, TypeError, RuntimeError, OverflowError):
+            if (((table := torch.tensor(value)) == 0) | (table == 1)).all():
+                return table.bool()
+        raise TypeError("a table is nested lists of equal lengths, which hold 0 and 1, or True and False")
 
     build.__signature__ = inspect.signature(kind)  # type: ignore[attr-defined]
     return build
@@ -78,6 +84,8 @@ def _build(node: ast.expr, text: str) -> Pattern:
         kwargs = {keyword.arg or "**": ast.literal_eval(keyword.value) for keyword in node.keywords}
     except (ValueError, TypeError):
         raise ValueError(f"the arguments of {name} must be literal numbers, strings or lists") from None
+    if len(kwargs) < len(node.keywords):
+        raise ValueError(f"{usage}: an argument is given twice")
     try:
         signature.bind(*args, **kwargs)
         return _BUILDERS[name](*args, **kwargs)

@@ -101,8 +101,8 @@ def checked_scoring(
     q: Tensor, scale: float | None, softcap: float | None, sink_logits: Tensor | None, dropout_p: float
 ) -> Scoring:
     scale = q.shape[3] ** -0.5 if scale is None else _number("scale", scale)
-    if softcap is not None and _number("softcap", softcap) <= 0:
-        raise ValueError(f"softcap must be positive, or None for no cap, not {softcap}")
+    if softcap is not None and not 1e-20 <= _number("softcap", softcap) <= 1e20:
+        raise ValueError(f"softcap must be positive, from 1e-20 to 1e20, or None for no cap, not {softcap}")
     if sink_logits is not None:
         if not isinstance(sink_logits, Tensor) or not sink_logits.is_floating_point():
             raise TypeError("sink_logits must be a float tensor")

@@ -1,6 +1,7 @@
 """The engine as two `torch.library` operators, for `torch.compile`. Planning happens inside, out of the graph."""
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -9,15 +10,15 @@ from torch import Tensor
 from foveate.engine import passes
 from foveate.kernels import Scoring
 from foveate.kernels.tensors import empty_like, wide
-from foveate.patterns import Pattern
+from foveate.patterns import Pattern, Rule
 from foveate.patterns.flat import Flat, flatten, unflatten
-from foveate.patterns.tracing import MaskMod
+from foveate.patterns.tickets import Ticket, register
 from foveate.planning import Packing, Plan
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? bias, Tensor? query_codes, Tensor? key_codes, "
     "Tensor? seed, Tensor[] tensors, "
-    "str words, SymInt[] numbers, int[] functions, float scale, float? softcap, float dropout_p"
+    "str words, SymInt[] numbers, float scale, float? softcap, float dropout_p"
 )
 # Inductor's CUDA graphs own all memory allocated in them, and cached plans outlive a call: these run between graphs.
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
@@ -27,28 +28,38 @@ torch.library.define(
     f"(Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, bool needs_bias, {_CALL}) -> Tensor[]",
     tags=_TAGS,
 )
-_functions: list[MaskMod] = []  # of every `Rule` in a compiled graph, which holds them by number
+_register = torch.compiler.assume_constant_result(register)
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
-    words, numbers, tensors, functions = flatten((pattern, tuple(packing)))
-    structure = " ".join(words), numbers, [_register(function) for function in functions]
-    return torch.ops.foveate.attend(q, k, v, *scoring.tensors(), tensors, *structure, *scoring[:3])
+    words, numbers, tensors, _ = flatten((pattern.replace(_with_ticket), tuple(packing)))
+    return torch.ops.foveate.attend(q, k, v, *scoring.tensors(), tensors, " ".join(words), numbers, *scoring[:3])
 
 
-@torch.compiler.assume_constant_result
-def _register(function: MaskMod) -> int:
-    if function not in _functions:
-        _functions.append(function)
-    return _functions.index(function)
+def _with_ticket(leaf: Any) -> Pattern:
+    if not isinstance(leaf, Rule):
+        return leaf
+    if (ticket := leaf.ticket) is not None:  # type: ignore[attr-defined]
+        return ticket
+    # The rule was built in the graph, which is guarded by the function's code but not by what it has captured.
+    function = leaf.mask_mod
+    if isinstance(function, FunctionType) and not function.__code__.co_freevars and not function.__defaults__:
+        return Ticket(_register(function), ())
+    return _issue(function)
+
+
+@torch.compiler.disable(reason="build a Rule whose function captures variables outside the compiled code")
+def _issue(function: Any) -> Pattern:
+    return Ticket.issue(function)
 
 
 def _unpack(q: Tensor, k: Tensor, call: tuple[Any, ...], trains: bool) -> tuple[Plan | None, Scoring]:
-    tensors, words, numbers, functions = call[5:9]
-    pattern, packing = unflatten(Flat(words.split(), numbers, tensors, [_functions[number] for number in functions]))
-    return passes.plan(q, k, pattern, Packing(*packing), trains), Scoring.of(call[9:], call[:5])
+    tensors, words, numbers = call[5:8]
+    pattern, packing = unflatten(Flat(words.split(), numbers, tensors, []))
+    pattern = pattern.replace(lambda leaf: Rule(leaf.function()) if isinstance(leaf, Ticket) else leaf)
+    return passes.plan(q, k, pattern, Packing(*packing), trains), Scoring.of(call[8:], call[:5])
 
 
 def _laid_out(results: Sequence[Tensor], fakes: Sequence[Tensor]) -> tuple[Tensor, ...]:

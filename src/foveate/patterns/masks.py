@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from foveate.patterns.base import Pattern, immutable
 from foveate.patterns.tables import Table
+from foveate.patterns.tickets import Ticket
 from foveate.patterns.tokens import Shape, Tokens
 from foveate.patterns.tracing import MaskMod, trace
 
@@ -45,6 +46,10 @@ class Rule(Pattern):
     def __post_init__(self) -> None:
         if not callable(self.mask_mod):
             raise TypeError(f"Rule takes a function of (b, h, row, j), not {type(self.mask_mod).__name__}")
+        object.__setattr__(self, "ticket", None if torch.compiler.is_compiling() else Ticket.issue(self.mask_mod))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rule, (self.mask_mod,)
 
     def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
         zero = queries.index.new_zeros((), dtype=torch.long)

@@ -19,11 +19,17 @@ class Trace(NamedTuple):
     reads_head: bool
 
 
-def trace(mask_mod: MaskMod) -> Trace:
+def trace(mask_mod: MaskMod, device: torch.device | str = "cpu") -> Trace:
     """Run the function on one pair, and record every tensor operation."""
-    indices = torch.zeros(4, dtype=torch.long).unbind()
-    with _Recorder(indices) as recorder:
-        result = mask_mod(*indices)
+    indices = torch.zeros(4, dtype=torch.long, device=device).unbind()
+    try:
+        with _Recorder(indices) as recorder:
+            result = mask_mod(*indices)
+    except RuntimeError:
+        # Indices on the host never wait for a device, but a few operations refuse them beside its tensors.
+        if device != "cpu" or not (elsewhere := [x.device for x in recorder.captured if not x.is_cpu]):
+            raise
+        return trace(mask_mod, elsewhere[0])
     if not isinstance(result, Tensor) or result.dtype != torch.bool or result.ndim:
         found = f"{result.dtype} {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
         raise TypeError(f"a Rule's function must return one bool tensor element for a pair, not {found}")

@@ -16,6 +16,7 @@ from foveate.planning.plan import Plan
 from foveate.planning.planner import is_arithmetic, make_plan
 
 MOST_PLANS = 64
+MOST_ADDRESSES = 1024
 MOST_BYTES = 256 * 2**20  # the newest plan stays, whatever its size
 
 
@@ -23,7 +24,7 @@ MOST_BYTES = 256 * 2**20  # the newest plan stays, whatever its size
 class _Entry:
     key: tuple[Any, ...]
     contents: list[Tensor]  # copies of the tensors that the plan was made from
-    addresses: list[int]  # of those tensors
+    addresses: set[tuple[int, ...]]  # where those of them on a GPU lay, in calls that got no later plan
     stream: int | None  # another stream could read the plan before it is written
     plan: Plan
 
@@ -63,13 +64,20 @@ def plan_for(pattern: Pattern, packing: Packing, shape: Shape, device: torch.dev
 
     for entry in _entries:
         if entry.key == key and entry.stream == stream and all(map(_equal, entry.contents, tensors)):
-            if entry is not _entries[0]:
-                _remember(entry)
-            return entry.plan
-    plan = make_plan(pattern, packing, shape, device, transposed)
-    contents = [tensor.detach().clone() for tensor in tensors]
-    _remember(_Entry(key, contents, [tensor.data_ptr() for tensor in tensors], stream, plan))
-    return plan
+            break
+    else:
+        plan = make_plan(pattern, packing, shape, device, transposed)
+        entry = _Entry(key, [tensor.detach().clone() for tensor in tensors], set(), stream, plan)
+    if stream is not None:
+        if len(entry.addresses) >= MOST_ADDRESSES:
+            entry.addresses.clear()
+        for other in _entries if any(tensor.is_cuda for tensor in tensors) else ():
+            if other.key == key:
+                other.addresses.discard(_addresses(tensors))
+        entry.addresses.add(_addresses(tensors))
+    if not _entries or entry is not _entries[0]:
+        _remember(entry)
+    return entry.plan
 
 
 def _remember(newest: _Entry) -> None:
@@ -86,12 +94,14 @@ def _remember(newest: _Entry) -> None:
 def _plan_to_capture(key: tuple[Any, ...], tensors: list[Tensor]) -> Plan | None:
     """The plan of the warm-up. Tensors on the device cannot be read now, so they are known by their addresses."""
     for entry in _entries:
-        if entry.key == key and all(
-            tensor.data_ptr() == address if tensor.is_cuda else _equal(tensor, copy)
-            for tensor, copy, address in zip(tensors, entry.contents, entry.addresses)
-        ):
+        on_host = (tensor.is_cuda or _equal(tensor, copy) for tensor, copy in zip(tensors, entry.contents))
+        if entry.key == key and _addresses(tensors) in entry.addresses and all(on_host):
             return _captured.setdefault(id(entry.plan), entry.plan)
     return None
+
+
+def _addresses(tensors: list[Tensor]) -> tuple[int, ...]:
+    return tuple(tensor.data_ptr() for tensor in tensors if tensor.is_cuda)
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

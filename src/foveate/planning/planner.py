@@ -1,4 +1,4 @@
-"""One pass for each set of lanes in a pattern: by arithmetic where the pattern allows it, and else by looking at pairs."""
+"""One pass for each set of lanes in a pattern: by arithmetic where that is possible, else by looking at pairs."""
 
 from functools import reduce
 from operator import or_

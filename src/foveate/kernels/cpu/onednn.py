@@ -20,10 +20,12 @@ _users = 0  # the setting is the process's, so the last thread to leave restores
 _before = "none"
 
 
-@cache
 def is_faster() -> bool:
-    if not SUITS_PROCESSOR:
-        return False
+    return SUITS_PROCESSOR and torch._C._get_mkldnn_enabled() and _keeps_every_bit()
+
+
+@cache
+def _keeps_every_bit() -> bool:
     identity = torch.eye(64, dtype=torch.float32, device="cpu").repeat(2, 1, 1)
     thirds = torch.full_like(identity, 1 / 3)
     with products():

@@ -50,7 +50,7 @@ class RangeTiles:
         self.first_columns, width = _runs(one.columns, self.planes, column)
         # How wide each tile can be as a view.
         self.room = width.minimum(self.limits - column) * (
-            (height >= self.heights) & (last.amax(0) - column == self.widths)
+            (height >= self.heights) & ((self.shifts == column) | (counts == 0)).all(0)
         )
 
     def rows(self, tiles: Tensor, places: Tensor) -> Tensor:

@@ -54,12 +54,15 @@ class Schedule:
         return sum(len(x.numbers) * x.height * x.width * part.heads for part in self.parts for x in part.batches)
 
     def steps(self, plan: Plan) -> Iterator[Step]:
-        """Made a few at a time, so that memory stays linear. The second run keeps them, if they are small."""
+        """Made a few at a time, so that memory stays linear. The third run keeps them, if they are small.
+
+        The second may be only the backward pass of the first.
+        """
         self.runs += 1
         if self.kept:
             yield from self.kept
             return
-        kept, nbytes = list[Step](), 0 if self.runs == 2 else MOST_KEPT
+        kept, nbytes = list[Step](), 0 if self.runs == 3 else MOST_KEPT
         for steps in itertools.chain.from_iterable(self.parts):
             yield from steps
             if nbytes < MOST_KEPT:

@@ -14,6 +14,7 @@ from foveate.planning.dense import count_pairs
 
 SMALL = 160 * 160  # pairs of one head,
 SMALL_IN_ALL = 2**19  # or of all
+LARGEST_MASK = 2**21  # entries, where sequences or heads have masks of their own
 FEW_HIDDEN = 800  # keys that one query may read in vain
 
 
@@ -55,7 +56,8 @@ class Whole(NamedTuple):
 def _is_small(plan: Plan) -> bool:
     batch, heads, q_len, kv_len = plan.shape
     if max(q_len, 32) * kv_len <= max(SMALL, SMALL_IN_ALL // max(batch * heads, 8)):
-        return True
+        planes = (len(x.bounds) if isinstance(x, RangePass) else x.spans.shape[:2].numel() for x in plan.passes)
+        return q_len == 1 or max(planes) * q_len * kv_len <= LARGEST_MASK
     if q_len > 1:
         return False
     seen = sum(
