@@ -1,5 +1,6 @@
 """`foveate bench` races the same computation, and reports what it measured."""
 
+import gc
 import json
 
 import pytest
@@ -21,6 +22,8 @@ def quick(monkeypatch):
         raise RuntimeError("no compiler\nand more")
 
     monkeypatch.setattr(peers, "_flex", flex)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(gc, "collect", lambda: 0)
     monkeypatch.setattr(race, "ROUNDS", 1)
     monkeypatch.setattr(floor.Rates, "measure", lambda *_: floor.Rates(1e11, 1e10))
     for name, value in [("HUGE", 4096), ("GROWN", (1100, 2200))]:
@@ -36,8 +39,8 @@ def run(capsys, *arguments):
 @pytest.mark.parametrize("seed", [None, 1, 2])
 @pytest.mark.parametrize("name", ladder.ROWS)
 def test_the_peers_rule_is_foveates_pattern(name, seed):
-    row, index = ladder.make_row(name, CPU, seed, 1500), torch.arange(1500)
-    mask = row.pattern.mask(1500, 1500)
+    row = ladder.make_row(name, CPU, seed, 1500)
+    mask, index = row.pattern.mask(row.size.length, row.size.length), torch.arange(row.size.length)
     assert torch.equal(row.rule(index[:, None], index), mask)
     if row.document_lengths:
         document = torch.repeat_interleave(torch.tensor(row.document_lengths))
@@ -55,7 +58,7 @@ def test_json_has_every_row_beside_its_peers(capsys):
         ]
         fastest = min(x["seconds"] for x in standing["peers"] if x["seconds"])
         assert standing["speedup"] == pytest.approx(fastest / standing["foveate"]["seconds"])
-        assert standing["foveate"]["peak_bytes"] >= 8 * 300 * 64 * 4 and standing["floor_seconds"] > 0
+        assert standing["foveate"]["peak_bytes"] >= 8 * 280 * 64 * 4 and standing["floor_seconds"] > 0
     assert [len(report[name]) for name in ("small_calls", "planning", "growth")] == [3, 3, 2]
 
 

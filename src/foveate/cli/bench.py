@@ -1,5 +1,6 @@
 """`foveate bench`."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from rich.table import Table
 from foveate.analysis import labels
 from foveate.cli import printing
 
+PEER_COLUMNS = "peer", "its ms", "its MiB", "speed-up"
 MODES = {"forward": "Forward", "backward": "Forward and backward"}
 
 
@@ -18,7 +20,7 @@ def bench(
         typer.Argument(help="Rows of the ladder, or small-calls, planning and growth. By default, all of them."),
     ] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")] = None,
-    tokens: Annotated[int | None, typer.Option(help="Run every row at this length.")] = None,
+    tokens: Annotated[int | None, typer.Option(help="Run the rows of the ladder at about this length.")] = None,
     random_shapes: Annotated[
         int | None, typer.Option(metavar="SEED", help="Redraw lengths, head counts and pattern sizes.")
     ] = None,
@@ -42,11 +44,18 @@ def bench(
 
 
 def _ladder(report: dict[str, Any]) -> Iterator[Table | str]:
+    if report["rows"]:
+        table = printing.table("row", "batch", "heads", "kv heads", "length", "size", "method")
+        for row in report["rows"]:
+            sizes = (f"{row[name]:,}" for name in ("batch", "heads", "kv_heads", "length", "head_size"))
+            table.add_row(row["row"], *sizes, textwrap.shorten(row["method"], 48, placeholder=" …"))
+        yield table
     for mode, title in MODES.items():
         if not (rows := [row for row in report["rows"] if mode in row]):
             continue
         yield f"\n{title}"
-        table = printing.table("row", "ms", "first ms", "MiB", "× floor", "peer", "its ms", "its MiB", "speed-up")
+        has_peers = any(row[mode]["peers"] for row in rows)
+        table = printing.table("row", "ms", "first ms", "MiB", "× floor", *(PEER_COLUMNS if has_peers else ()))
         problems: dict[str, list[str]] = {}
         for row in rows:
             ours, peers, floor = (row[mode][part] for part in ("foveate", "peers", "floor_seconds"))

@@ -14,7 +14,7 @@ from foveate.analysis.bench.race import Entry, Race
 from foveate.analysis.measuring import environment, usable_device
 
 SHORTEST, LONGEST = 128, 2**17
-LONGEST_WITH_MASKS = 32768  # a dense mask of this length takes 4 GiB
+LONGEST_WITH_MASKS = 16384  # a dense bias of this length takes 8 GiB
 GENERAL_PEERS = ("FlexAttention", "masked SDPA")  # those that take any pattern
 
 
@@ -38,17 +38,19 @@ def bench(
     if length is not None and not SHORTEST <= length <= longest:
         raise ValueError(f"the length must be from {SHORTEST} to {longest:,}, not {length:,}")
 
+    # On a GPU, biased rows count among the sparse ones.
+    counted = ["sparse"] if place.type == "cpu" else ["sparse", "biased"]
     rates, rows = Rates.measure(place, dtype), []
     for row in [make_row(name, place, random_shapes, length) for name in names if name in ROWS]:
         race, pairs = Race(row, place, dtype, peers), visible_pairs(row, place)
-        result = {"row": row.name, "method": repr(row.pattern), "dense": row.is_dense, **row.size._asdict()}
+        result = {"row": row.name, "method": repr(row.pattern), "kind": row.kind, **row.size._asdict()}
         for mode in ("forward", "backward") if backward else ("forward",):
             entries = race.run(mode == "backward", lambda doing: progress(f"{row.name}, {mode}: {doing}"))  # noqa: B023
             result[mode] = _standings(entries, rates.floor(row, pairs, dtype, mode == "backward"))
         rows.append(result | {"pairs": pairs})
     report: dict[str, Any] = {"environment": environment(place), "dtype": str(dtype).removeprefix("torch.")}
     report["rates"] = rates._asdict()
-    report |= {"rows": rows, "sparse_geometric_means": _means([row for row in rows if not row["dense"]])}
+    report |= {"rows": rows, "sparse_geometric_means": _means([row for row in rows if row["kind"] in counted])}
     for name in [name for name in EXTREMES if name in names]:
         progress(name)
         report[name.replace("-", "_")] = EXTREMES[name](place, dtype)

@@ -1,6 +1,7 @@
 """The rows of the ladder. Each states its pattern twice: for foveate, and as the rule that the peers take."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate.patterns import Causal, Pattern, Sinks, Window, bigbird, longformer, sparse_transformer
+from foveate.biases import ALiBi, RelativeBias
+from foveate.patterns import (
+    Causal,
+    Full,
+    Neighborhood,
+    Pattern,
+    Sinks,
+    Swin,
+    Window,
+    bigbird,
+    longformer,
+    sparse_transformer,
+)
 
 PairRule = Callable[[Tensor, Tensor], Tensor]
 
@@ -34,7 +47,13 @@ GPU_SIZES = {
     "bigbird": Size(2, 12, 12, 16384, 64),
     "strided": Size(2, 16, 16, 16384, 64),
     "dilated": Size(1, 16, 16, 32768, 64),
+    "grid-2d": Size(4, 8, 8, 128 * 128, 64),
+    "grid-3d": Size(1, 12, 12, 16 * 48 * 48, 128),
+    "swin": Size(128, 3, 3, 56 * 56, 32),
+    "alibi": Size(2, 16, 16, 8192, 128),
+    "t5": Size(4, 12, 12, 4096, 64),
 }
+GRIDS = {"grid-2d": ((96, 96), (128, 128)), "grid-3d": ((8, 32, 32), (16, 48, 48)), "swin": ((96, 96), (56, 56))}
 ROWS = tuple(GPU_SIZES)
 
 
@@ -46,10 +65,14 @@ class Row:
     rule: PairRule  # whether query `i` sees key `j`
     window: tuple[int, int] | None = None  # before and after, where the pattern is just that
     document_lengths: tuple[int, ...] = ()  # packed anew at every step
+    bias: ALiBi | RelativeBias | None = None
+    pair_bias: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # the same for head `h`, `i` and `j`
 
     @property
-    def is_dense(self) -> bool:
-        return self.pattern == Causal() and not self.document_lengths
+    def kind(self) -> str:
+        if self.pattern not in (Causal(), Full()) or self.document_lengths:
+            return "sparse"
+        return "dense" if self.bias is None else "biased"
 
 
 def make_row(name: str, device: torch.device, seed: int | None = None, length: int | None = None) -> Row:
@@ -65,6 +88,12 @@ def make_row(name: str, device: torch.device, seed: int | None = None, length: i
         # No longer than published, since a dense mask must still fit.
         shorter = draw.randint(size.length // 3, size.length)
         size = Size(size.batch, kv_heads * group * (size.heads // size.kv_heads), kv_heads, shorter, size.head_size)
+    if name in GRIDS:
+        grid = GRIDS[name][device.type != "cpu"]
+        if seed is not None or length is not None:
+            factor = ((length or size.length) / math.prod(grid)) ** (1 / len(grid))
+            grid = tuple(max(1, round(extent * factor)) for extent in grid)
+        return _on_grid(name, size._replace(length=math.prod(grid)), grid, vary, device)
     size = size._replace(length=length or size.length)
 
     def window(before: int, after: int) -> Row:
@@ -106,8 +135,58 @@ def make_row(name: str, device: torch.device, seed: int | None = None, length: i
             stride = vary(128)
             pattern = sparse_transformer(stride, "strided")
             return Row(name, size, pattern, lambda i, j: (j <= i) & ((i - j < stride) | ((i - j) % stride == 0)))
-        case "dilated":
+        case "alibi":
+            alibi = ALiBi(size.heads)
+            slopes = alibi.slopes.to(device, torch.float32)
+            return Row(
+                name, size, Causal(), lambda i, j: j <= i, bias=alibi, pair_bias=lambda h, i, j: slopes[h] * (j - i)
+            )
+        case "t5":
+            table = _table(device, size.heads, 2 * (radius := vary(128)) + 1)
+
+            def relative(h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+                return table[h, (j - i).clamp(-radius, radius) + radius]
+
+            return Row(name, size, Full(), lambda i, j: i + j >= 0, bias=RelativeBias(table), pair_bias=relative)
+        case _:
             reach, step = vary(128), vary(4)
             pattern = Window(reach, reach, dilation=step)
             return Row(name, size, pattern, lambda i, j: ((i - j).abs() <= reach * step) & ((i - j) % step == 0))
-    raise ValueError(f"unknown row {name!r}: choose from {', '.join(ROWS)}")
+
+
+def _on_grid(name: str, size: Size, grid: tuple[int, ...], vary: Callable[[int], int], device: torch.device) -> Row:
+    sides = {"grid-2d": [13] * 2, "grid-3d": [5, 17, 17], "swin": [7] * 2}[name]
+    sides = [min(vary(side), extent) for side, extent in zip(sides, grid)]
+    strides = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
+
+    def axes(i: Tensor, j: Tensor) -> list[tuple[Tensor, Tensor, int, int]]:
+        return [(i // step % n, j // step % n, side, n) for step, n, side in zip(strides, grid, sides)]
+
+    def is_near(i: Tensor, j: Tensor) -> Tensor:
+        seen = i >= 0
+        for x, y, side, extent in axes(i, j):
+            start = (x - side // 2).clamp(0, extent - side)
+            seen = seen & (y >= start) & (y < start + side)
+        return seen
+
+    def shares_window(i: Tensor, j: Tensor) -> Tensor:
+        down, across = [
+            (x + side - side // 2) // side == (y + side - side // 2) // side for x, y, side, _ in axes(i, j)
+        ]
+        return down & across
+
+    def relative(h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        down, across = [(y - x).clamp(1 - side, side - 1) + side - 1 for x, y, side, _ in axes(i, j)]
+        return table[h, down, across]
+
+    if name != "swin":
+        return Row(name, size, Neighborhood(grid, sides), is_near)
+    table, pattern = (
+        _table(device, size.heads, *(2 * side - 1 for side in sides)),
+        Swin(grid, sides, [side // 2 for side in sides]),
+    )
+    return Row(name, size, pattern, shares_window, bias=RelativeBias(table, grid), pair_bias=relative)
+
+
+def _table(device: torch.device, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from foveate.analysis.bench.ladder import PairRule, Row
+from foveate.patterns import Full, Swin
 
 sdpa = partial(scaled_dot_product_attention, enable_gqa=True)
 
@@ -47,16 +48,18 @@ class Peer(NamedTuple):
 def peers_for(row: Row, device: torch.device, dtype: torch.dtype) -> list[Peer]:
     blocks = (128, 32) if device.type == "cpu" else (128, 64)
     peers = [Peer("FlexAttention", f"blocks of {block}", partial(_flex, row, block, device)) for block in blocks]
-    if row.is_dense:
+    if row.kind == "dense":
         backends = {"flash": SDPBackend.FLASH_ATTENTION}
         backends |= {"cuDNN": SDPBackend.CUDNN_ATTENTION} if device.type == "cuda" else {}
         peers += [Peer("SDPA", name, partial(_causal_sdpa, backend)) for name, backend in backends.items()]
-    elif device.type == "cpu":
-        peers.append(Peer("masked SDPA", "", partial(_masked_sdpa, row, dtype)))
+    elif device.type == "cpu" or isinstance(row.pattern, Full):
+        peers.append(Peer("masked SDPA", "", partial(_masked_sdpa, row, device, dtype)))
         if row.document_lengths:
             peers.append(Peer("SDPA by document", "", lambda: _sdpa_by_document))
         for rows in (64, 256, 1024) if row.window else ():
             peers.append(Peer("SDPA by chunk", f"{rows} rows", partial(_sdpa_by_chunk, row, rows, dtype)))
+    if isinstance(row.pattern, Swin):
+        peers.append(Peer("SDPA by window", "compiled", partial(_sdpa_by_window, row, row.pattern, device)))
     if device.type == "cuda" and (row.window or row.document_lengths):
         peers.append(Peer("FlashAttention-2", "in PyTorch", partial(_flash_in_pytorch, row)))
         if find_spec("flash_attn"):
@@ -74,11 +77,14 @@ def _flex(row: Row, block: int, device: torch.device) -> Attend:
     def block_mask(rule: PairRule) -> Any:
         return build(lambda b, h, i, j: rule(i, j), None, None, length, length, device, block)
 
-    fixed = None if row.document_lengths else block_mask(row.rule)
+    fixed = None if row.document_lengths or isinstance(row.pattern, Full) else block_mask(row.rule)
+
+    pair_bias = row.pair_bias
+    score_mod = None if pair_bias is None else lambda score, b, h, i, j: score + pair_bias(h, i, j)
 
     def call(q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Any:
         mask = block_mask(packed.restrict(row.rule)) if packed else fixed
-        return attend(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
+        return attend(q, k, v, score_mod, block_mask=mask, enable_gqa=True, kernel_options=options)
 
     return call
 
@@ -91,9 +97,15 @@ def _causal_sdpa(backend: SDPBackend) -> Attend:
     return call
 
 
-def _masked_sdpa(row: Row, dtype: torch.dtype) -> Attend:
-    index = torch.arange(row.size.length, dtype=torch.int32)
+@torch.no_grad()
+def _masked_sdpa(row: Row, device: torch.device, dtype: torch.dtype) -> Attend:
+    """A bias is spelled out beforehand and gets no gradient, which keeps SDPA on its fastest kernel."""
+    index = torch.arange(row.size.length, dtype=torch.int32, device=device)
     fixed = None if row.document_lengths else _additive(row.rule, index, index, dtype)
+    if fixed is not None and row.pair_bias is not None:
+        fixed, heads = fixed.repeat(1, row.size.heads, 1, 1), torch.arange(row.size.heads, device=device)[:, None, None]
+        for part, rows in zip(fixed.split(256, 2), index.split(256)):
+            part += row.pair_bias(heads, rows[:, None], index)
     return lambda q, k, v, packed: sdpa(
         q, k, v, attn_mask=_additive(packed.restrict(row.rule), index, index, dtype) if packed else fixed
     )
@@ -115,6 +127,34 @@ def _sdpa_by_chunk(row: Row, rows: int, dtype: torch.dtype) -> Attend:
         [sdpa(chunk, k[:, :, span], v[:, :, span], mask) for chunk, span, mask in zip(q.split(rows, 2), spans, masks)],
         2,
     )
+
+
+def _sdpa_by_window(row: Row, swin: Swin, device: torch.device) -> Attend:
+    """Pad the grid to whole windows, roll it and cut it up, as Swin's own code does."""
+    (height, width), (tall, wide), (down, across) = swin.grid, swin.size, swin.shift
+    high, long = height + -height % tall, width + -width % wide
+
+    def partition(x: Tensor) -> Tensor:
+        x = pad(x.unflatten(2, swin.grid), (0, 0, 0, long - width, 0, high - height)).roll((-down, -across), (2, 3))
+        x = x.unflatten(3, (-1, wide)).unflatten(2, (-1, tall)).transpose(3, 4)
+        return x.reshape(len(x), -1, tall * wide, x.shape[-1])
+
+    index = partition(torch.arange(1, row.size.length + 1, device=device).view(1, 1, -1, 1))[0] - 1
+    i, j, heads = index, index.mT, torch.arange(row.size.heads, device=device)[:, None, None, None]
+    hidden = ~(row.rule(i, j) & (j >= 0)) & (i >= 0)
+
+    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        assert row.pair_bias is not None
+        bias = row.pair_bias(heads, i[:1], j[:1]).masked_fill(hidden, -torch.inf).flatten(0, 1)[None].to(q.dtype)
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        out = sdpa(partition(q), partition(k), partition(v), bias)
+        out = out.reshape(*q.shape[:2], high // tall, -1, tall, wide, q.shape[3]).transpose(3, 4)
+        return (
+            out.reshape(*q.shape[:2], high, long, -1).roll((down, across), (2, 3))[:, :, :height, :width].flatten(2, 3)
+        )
+
+    compiled = torch.compile(call, dynamic=False)
+    return lambda q, k, v, packed: compiled(q, k, v)
 
 
 def _flash_in_pytorch(row: Row) -> Attend:
@@ -150,4 +190,4 @@ def _tokens_first(kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor
 
 def _additive(rule: PairRule, rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:
     """SDPA would convert a bool mask to this at every call."""
-    return torch.zeros((), dtype=dtype).where(rule(rows[:, None], columns), -torch.inf)
+    return rows.new_zeros((), dtype=dtype).where(rule(rows[:, None], columns), -torch.inf)

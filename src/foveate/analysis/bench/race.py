@@ -77,7 +77,9 @@ class Race:
         return list(entries.values())
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
-        return foveate.attention(q, k, v, self.row.pattern, documents=packed.documents if packed else None)
+        return foveate.attention(
+            q, k, v, self.row.pattern, documents=packed.documents if packed else None, bias=self.row.bias
+        )
 
     def _packing(self) -> Packed | None:
         """New lengths in a new order, so that nothing can be reused, with about the same work at every step."""
@@ -89,10 +91,13 @@ class Race:
 
     def _enter(self, peer: Peer, backward: bool, packed: Packed | None) -> tuple[_Runner, list[Tensor]]:
         q, k, v = leaves = [x.detach().requires_grad_(backward) for x in self.inputs]
+        if isinstance(self.row.bias, foveate.RelativeBias):
+            leaves.append(self.row.bias.table.requires_grad_(backward))
 
         def call(attend: Attend, packed: Packed | None) -> list[Tensor]:
             out = attend(q, k, v, packed)
-            return [out.detach(), *torch.autograd.grad(out, leaves, self.d_out)] if backward else [out]
+            gradients = torch.autograd.grad(out, leaves, self.d_out, allow_unused=True) if backward else ()
+            return [out.detach(), *(x for x in gradients if x is not None)]
 
         with warnings.catch_warnings(action="ignore"):
             attend, preparing = timed(peer.prepare, self.device)
