@@ -39,9 +39,23 @@ def save_tokenizer(folder, template="<s> $A"):
 
 def save(folder, name, template="<s> $A", **settings):
     """Save a model of the class `name`, and return it with eager attention."""
+    return _save(folder, name, template, SIZES | settings)
+
+
+def save_with_vision(folder, name, text, vision):
+    """The same for a vision-language model, whose two parts have the model types `text` and `vision`."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    parts = {
+        "text_config": SIZES | {"model_type": text, "num_key_value_heads": 2, "head_dim": 8},
+        "vision_config": sizes | {"model_type": vision, "image_size": 16, "patch_size": 4},
+    }
+    return _save(folder, name, "<s> $A", parts)
+
+
+def _save(folder, name, template, settings):
     torch.manual_seed(0)
     kind = getattr(transformers, name)
-    model = kind(kind.config_class(**SIZES | settings, attn_implementation="eager")).eval()
+    model = kind(kind.config_class(**settings, attn_implementation="eager")).eval()
     model.save_pretrained(folder)
     save_tokenizer(folder, template)
     return model

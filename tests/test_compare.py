@@ -1,12 +1,16 @@
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
-from checkpoints import END, MASK, START, TEXT, UNKNOWN, encoded, save
+from checkpoints import END, MASK, START, TEXT, UNKNOWN, encoded, save, save_with_vision
 
 import foveate as fv
+from foveate import engine
 from foveate.analysis import compare, measuring, passes, quality
 from foveate.analysis.texts import FIRST_READ, Text
 from foveate.hf.loading import Checkpoint
+from foveate.hf.watching import around_attention
 
 ENCODER = "<s> $A </s>"
 
@@ -61,6 +65,31 @@ def test_causal_figures_match_the_whole_model_under_a_dense_mask(tmp_path, devic
         assert row.attention_speedup == own.attention_seconds / row.attention_seconds
     assert window.kl > 1e-4
     assert window.density < own.density == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "vision"),
+    [
+        ("LlavaForConditionalGeneration", "llama", "clip_vision_model"),
+        ("Mistral3ForConditionalGeneration", "mistral", "pixtral"),
+    ],
+)
+def test_a_vision_language_model_is_a_causal_model_of_its_text(tmp_path, name, text, vision):
+    model = save_with_vision(tmp_path, name, text, vision)
+    comparison = compare(tmp_path, ["Window(7, 0)"], text=TEXT, tokens=300)
+    own, window = comparison.results
+
+    tokens = quality.next_tokens([START, *encoded(TEXT[:299])]).tokens
+    for row, visible in [(own, None), (window, (distances(300) >= 0) & (distances(300) <= 7))]:
+        logits = dense_output(model, tokens, visible)
+        assert row.loss == pytest.approx(F.cross_entropy(logits[:-1], tokens[1:]).item(), rel=1e-4)
+    assert (comparison.causal, window.kl > 1e-4, window.recall is not None) == (True, True, True)
+
+
+def test_a_vision_language_model_that_sees_ahead_is_refused(tmp_path):
+    save_with_vision(tmp_path, "PaliGemmaForConditionalGeneration", "gemma", "siglip_vision_model")
+    with pytest.raises(ValueError, match="paligemma reads its prompt both ways"):
+        compare(tmp_path, text=TEXT)
 
 
 @pytest.mark.parametrize("length", [256, 1001, 8192])
@@ -124,6 +153,26 @@ def test_a_checkpoint_without_its_head_reports_the_hidden_error_only(tmp_path, n
 
 
 @pytest.mark.parametrize(
+    ("name", "architectures", "scored"),
+    [
+        ("LlamaModel", ["LlamaModel"], False),
+        ("LlamaForSequenceClassification", ["LlamaForSequenceClassification"], False),
+        ("GPT2Model", ["GPT2Model"], False),
+        ("GPT2DoubleHeadsModel", ["GPT2DoubleHeadsModel"], True),
+        ("LlamaForCausalLM", ["LLaMAForCausalLM"], True),
+        ("LlamaForCausalLM", None, True),
+        ("BertForMaskedLM", ["BertModel"], True),  # its head has weights, and they are there
+    ],
+)
+def test_a_tied_head_counts_only_if_the_checkpoint_had_it(tmp_path, name, architectures, scored):
+    config = save(tmp_path, name, tie_word_embeddings=True).config
+    config.architectures = architectures
+    config.save_pretrained(tmp_path)
+    own, _ = compare(tmp_path, ["Full()"], text=TEXT, tokens=64).results
+    assert (own.loss is not None) == scored
+
+
+@pytest.mark.parametrize(
     ("name", "text", "tokens", "first"),
     [
         ("LlamaForCausalLM", TEXT, 512, "Causal()"),
@@ -179,6 +228,35 @@ def test_a_late_failure_costs_one_row(llama, monkeypatch):
     assert last.loss == pytest.approx(own.loss)
 
 
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [(torch.OutOfMemoryError("CUDA out of memory"), "out of memory"), (OSError("no compiler"), "OSError: no compiler")],
+)
+def test_a_failure_in_the_warm_up_costs_one_row(llama, monkeypatch, error, cause):
+    attend = engine.attend
+
+    def fails_on_windows(q, k, v, pattern, *args, **kwargs):
+        if "Window" in repr(pattern):
+            raise error
+        return attend(q, k, v, pattern, *args, **kwargs)
+
+    monkeypatch.setattr(engine, "attend", fails_on_windows)
+    own, failed, last = compare(llama, ["Window(7, 0)", "Causal()"], text=TEXT, tokens=64).results
+    assert (failed.method, failed.error, failed.seconds) == ("Window(7, 0)", cause, None)
+    assert (own.method, last.error, last.loss) == ("own (sdpa)", None, pytest.approx(own.loss))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "layers"), [("LlamaForCausalLM", {}, 2), ("Gemma3ForCausalLM", {"head_dim": 8}, 6)]
+)
+def test_the_warm_up_stops_once_it_has_met_each_kind_of_layer(tmp_path, name, settings, layers):
+    save(tmp_path, name, num_hidden_layers=8, **settings)
+    model, calls = Checkpoint.find(str(tmp_path)).load(torch.device("cpu"), None), []
+    with around_attention(lambda call: calls.append(call) or call()):
+        passes.warm_up(model, torch.tensor(encoded(TEXT[:32])))
+    assert len(calls) == layers
+
+
 def test_a_method_that_cannot_run_is_refused_before_any_row(llama):
     steps = []
     with pytest.raises(ValueError, match=r"cannot run Mask\(.*\) on 512 tokens"):
@@ -223,6 +301,17 @@ def test_peak_bytes_counts_what_the_call_holds_at_once(device, capfd):
     assert measuring.peak_bytes(call, device) == 2**22
     assert measuring.peak_bytes(lambda: torch.empty(1024, device=device), device) == 4096
     assert capfd.readouterr() == ("", "")
+
+
+def test_peak_bytes_is_quiet_when_the_call_frees_older_tensors(capfd):
+    older = [torch.empty(8) for _ in range(2000)]  # PyTorch would warn of one in a thousand
+
+    def call():
+        older.clear()
+        os.write(2, b"the call's own words")
+
+    assert measuring.peak_bytes(call, torch.device("cpu")) == 0
+    assert capfd.readouterr() == ("", "the call's own words")
 
 
 def test_the_stopwatch_adds_up_only_its_own_calls(monkeypatch):

@@ -34,7 +34,7 @@ def compare(
 ) -> Comparison:
     """Measure the time, memory and quality of a causal model or an encoder under each method.
 
-    Bad input raises ValueError before the first full pass. A method that fails later gets a row with its `error`.
+    Bad input raises ValueError before the first full pass. A method that fails as it runs gets an `error` row.
 
     Args:
         model: A name on the Hugging Face hub, or a folder.

@@ -1,5 +1,6 @@
 """The time and the memory that a call takes, and the machine that it ran on."""
 
+import ctypes
 import gc
 import importlib.metadata
 import os
@@ -8,7 +9,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -97,7 +98,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     _enable_record_function(False)  # operators are most of what a profile costs
     try:
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        with _no_native_warnings(), torch.autograd.profiler.profile(profile_memory=True) as profile:
             call()
     finally:
         _enable_record_function(True)
@@ -110,6 +111,24 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         if size > 0:
             live[address] = size
     return peak
+
+
+@contextmanager
+def _no_native_warnings() -> Iterator[None]:
+    """Under the profiler, PyTorch's C++ logs a warning when a block from before the profile is released.
+
+    Python has no switch for that log once torch is imported. Redirecting stderr would hold back the caller's output.
+    """
+    try:
+        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):  # this build does not export it
+        level = ctypes.c_int()
+    before = level.value
+    level.value = max(before, 2)  # errors and worse
+    try:
+        yield
+    finally:
+        level.value = before
 
 
 def _allocations(events: Iterable[_ProfilerEvent]) -> Iterator[tuple[int, int, int]]:

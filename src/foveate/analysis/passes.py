@@ -13,7 +13,7 @@ from foveate.hf.heads import SplitModel
 from foveate.hf.watching import around_attention
 from foveate.patterns import Pattern
 
-WARM_LAYERS = 2
+FEWEST_WARM_LAYERS = 2
 LONG_PASS = 2.0  # seconds
 REPEATS = 3
 
@@ -40,12 +40,14 @@ def switched(model: SplitModel, method: Pattern) -> Iterator[None]:
 
 
 def warm_up(model: SplitModel, tokens: Tensor) -> None:
-    """Run the first layers at full length. That makes the plan, compiles the kernels and shows most faults."""
+    """Run the first layers at full length, up to one of each kind. That compiles the kernels and shows most faults."""
+    kinds = list(getattr(model.model.config.get_text_config(), "layer_types", None) or [])
+    layers = max([FEWEST_WARM_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
     calls = count(1)
 
     def attend(call: Callable[[], Any]) -> Any:
         result = call()
-        if next(calls) == WARM_LAYERS:
+        if next(calls) == layers:
             raise _Warm
         return result
 

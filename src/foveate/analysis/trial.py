@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from foveate import hf
 from foveate.analysis import passes, quality
@@ -20,20 +21,18 @@ def measure_rows(
 ) -> list[Row]:
     tokens = task.tokens.to(model.model.device)
     progress("Warming up")
-    for name, method in methods:
-        with passes.switched(model, method):
-            try:
-                passes.warm_up(model, tokens)
-            except ValueError as error:
-                raise ValueError(f"cannot run {name} on {len(tokens):,} tokens: {error}") from error
+    failures = [_warm_up(model, tokens, name, method) for name, method in methods]
     passes.warm_up(model, tokens)
 
     name = f"own ({model.model.config._attn_implementation})"
     progress(f"1/{len(methods) + 1} {name}")
     own = passes.measure(model, tokens)
     rows = [_row(name, model, task, own, own, density=1.0)]
-    for name, method in methods:
+    for (name, method), failure in zip(methods, failures):
         progress(f"{len(rows) + 1}/{len(methods) + 1} {name}")
+        if failure:
+            rows.append(failure)
+            continue
         try:
             with passes.switched(model, method):
                 run = passes.measure(model, tokens, like=own)
@@ -42,6 +41,18 @@ def measure_rows(
         except Exception as error:  # whatever it is, it must not cost the other rows
             rows.append(Row(name, error=cause(error)))
     return rows
+
+
+def _warm_up(model: SplitModel, tokens: Tensor, name: str, method: Pattern) -> Row | None:
+    """The method's row, if it fails already. A method that does not suit the input is bad input, and is refused."""
+    try:
+        with passes.switched(model, method):
+            passes.warm_up(model, tokens)
+    except ValueError as error:
+        raise ValueError(f"cannot run {name} on {len(tokens):,} tokens: {error}") from error
+    except Exception as error:
+        return Row(name, error=cause(error))
+    return None
 
 
 def _row(name: str, model: SplitModel, task: Task, run: Pass, own: Pass, density: float) -> Row:

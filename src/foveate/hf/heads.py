@@ -35,6 +35,7 @@ class SplitModel:
         # The body is the inner model that finishes last. It is not always `base_model`: OPT's head goes around that.
         name, self._body, self._output = finished[-1] if self.has_head else ("", model, output)
         self.body_prefix = name and f"{name}."
+        self.head_has_weights = bool(set(model.parameters()) - set(self._body.parameters()))
 
     def hidden_states(self, tokens: Tensor) -> Tensor:
         """`(length,)` tokens to `(length, width)`, with no cache kept."""

@@ -1,6 +1,7 @@
 """Text models from a hub name or a folder. No code that comes with a checkpoint is ever run."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from transformers.utils.logging import set_tqdm_hook
 from foveate.hf.heads import SplitModel
 from foveate.hf.layers import check_switchable
 
+# Found in the name of a class that predicts tokens.
+_PREDICTS_TOKENS = re.compile("CausalLM|MaskedLM|LMHead|DoubleHeads|ConditionalGeneration|PreTraining")
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -24,12 +28,15 @@ class Checkpoint:
     tokenizer: PreTrainedTokenizerBase
     outline: PreTrainedModel  # the model with no weights, on the meta device
     causal: bool
+    architectures: list[str]  # the classes that it was saved from, if its config says
 
     @classmethod
     def find(cls, name: str) -> "Checkpoint":
         with _reading(name):
             config = _config(name)
             builder, causal = _kind(config)
+            # Read here, since the outline may be built from only the text part of the config.
+            architectures = config.architectures or []
             with torch.device("meta"):
                 outline = builder.from_config(config, attn_implementation="eager", trust_remote_code=False)
             if outline.main_input_name != "input_ids":
@@ -41,7 +48,7 @@ class Checkpoint:
             # Without its files, transformers builds a tokenizer that knows only the special tokens.
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise ValueError("it has no tokenizer files")
-        return cls(name, tokenizer, outline, causal)
+        return cls(name, tokenizer, outline, causal, architectures)
 
     @property
     def most_tokens(self) -> int | None:
@@ -76,8 +83,13 @@ class Checkpoint:
             random = sorted(key for key in report["missing_keys"] if "pooler" not in key)
             if lacking := [key for key in random if key.startswith(split.body_prefix)]:
                 raise ValueError(f"it lacks {len(lacking)} of the model's weights, such as {lacking[0]}")
-        split.has_head &= not random
+        # A head that only reuses the embeddings is never missing, so the class that was saved must vouch for it.
+        split.has_head &= not random and (split.head_has_weights or self._saved_with_head())
         return split
+
+    def _saved_with_head(self) -> bool:
+        built = type(self.outline).__name__
+        return any(name == built or _PREDICTS_TOKENS.search(name) for name in self.architectures or [built])
 
 
 def _config(name: str) -> PreTrainedConfig:
@@ -101,11 +113,22 @@ def _kind(config: PreTrainedConfig) -> tuple[Any, bool]:
     # BERT is listed as causal too, since it can be configured as a decoder.
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return transformers.AutoModelForMaskedLM, False
-    # Embedding models are often decoders with the causal mask taken away.
-    two_way = getattr(config, "use_bidirectional_attention", None) is True or not getattr(config, "is_causal", True)
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not two_way:
-        return transformers.AutoModelForCausalLM, True
+    two_way = _is_two_way(config) or _is_two_way(config.get_text_config())
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return (transformers.AutoModel, False) if two_way else (transformers.AutoModelForCausalLM, True)
+    # A model that also takes images or sound is a causal model when given only text.
+    if type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        # On text alone, PaliGemma is causal with eager attention and bidirectional with SDPA.
+        if two_way:
+            raise ValueError(f"{config.model_type} reads its prompt both ways, so it is not a causal model on text")
+        return transformers.AutoModelForMultimodalLM, True
     return transformers.AutoModel, False
+
+
+def _is_two_way(config: PreTrainedConfig) -> bool:
+    """Embedding models are often decoders with the causal mask taken away."""
+    bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    return bidirectional or not getattr(config, "is_causal", True)
 
 
 @contextmanager
