@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from hf_models import DECODERS, WINDOW, assert_same, build, padding, pair, restarting_positions, tokens
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from hf_models import DECODERS, WINDOW, LargestTensor, assert_same, build, padding, pair, restarting_positions, tokens
 from transformers.masking_utils import create_causal_mask
 
 import foveate as fv
@@ -129,6 +127,13 @@ def test_a_method_refuses_a_cache_under_a_mask_with_four_axes():
         model(tokens(1, 1), attention_mask=torch.zeros(1, 1, 1, 6), past_key_values=cache)
 
 
+def test_a_static_cache_asks_for_the_outermost_model():
+    model = build("llama")
+    fv.hf.apply(model.model, fv.Chunks(4))
+    with pytest.raises(ValueError, match="apply on the outermost model"):
+        model.generate(tokens(1, 5), max_new_tokens=3, cache_implementation="static", disable_compile=True)
+
+
 def test_cross_attention_under_an_unknown_name_refuses_a_method():
     model = build("gpt2", add_cross_attention=True)
     for block in model.transformer.h:
@@ -137,16 +142,6 @@ def test_cross_attention_under_an_unknown_name_refuses_a_method():
         block._modules = {"lookup": block.crossattention} | block._modules
     with pytest.raises(ValueError, match="looks like cross-attention"):
         fv.hf.apply(model, fv.Chunks(4))(tokens(1, 5), encoder_hidden_states=torch.randn(1, 9, 32))
-
-
-class LargestTensor(TorchDispatchMode):
-    nbytes = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        sizes = [x.untyped_storage().nbytes() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
-        self.nbytes = max([self.nbytes, *sizes])
-        return result
 
 
 @pytest.mark.parametrize("layout", ["padded", "packed"])
@@ -181,6 +176,14 @@ def test_density_follows_the_last_pass():
 
     fv.hf.apply(model, [window, None])(ids)
     assert fv.hf.density(model) == pytest.approx((sparse + 1) / 2)
+
+
+def test_density_forgets_a_model_that_has_left_foveate():
+    model = fv.hf.apply(build("llama"))
+    model(tokens(1, 8))
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(ValueError, match="needs a forward pass"):
+        fv.hf.density(model)
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from hf_models import (
     GROUPED,
     WINDOW,
     assert_same,
+    assert_same_gradients,
     build,
     padding,
     pair,
@@ -18,15 +19,6 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, DynamicCache, Static
 from transformers.masking_utils import create_causal_mask
 
 import foveate as fv
-
-
-def assert_same_training(own, switched, real, **inputs):
-    weights = torch.randn(*real.shape, own.config.vocab_size, device=real.device) * real[..., None]
-    expected, actual = (model(**inputs).logits for model in (own, switched))
-    assert_same(actual[real], expected[real])
-    for logits in (expected, actual):
-        (logits * weights).sum().backward()
-    assert_same(*(torch.cat([x.grad.flatten() for x in model.parameters()]) for model in (switched, own)))
 
 
 @pytest.mark.parametrize("length", [20, 200])
@@ -42,7 +34,7 @@ def test_logits_and_gradients(family, layout, length, device):
         inputs["attention_mask"] = real.long()
     own, switched = (model.to(device) for model in pair(family))
     inputs = {name: x.to(device) for name, x in inputs.items()}
-    assert_same_training(own, switched, real.to(device), use_cache=False, **inputs)
+    assert_same_gradients(own, switched, real.to(device), use_cache=False, **inputs)
 
 
 @pytest.mark.parametrize("family", ["llama", "bert", "modernbert"])
@@ -168,7 +160,7 @@ def test_overlays(overlay):
 def test_a_decoder_made_bidirectional(family, changes):
     own, switched = pair(family, **changes)
     real = padding("right", [30, 22])
-    assert_same_training(own, switched, real.bool(), input_ids=tokens(2, 30), attention_mask=real, use_cache=False)
+    assert_same_gradients(own, switched, real.bool(), input_ids=tokens(2, 30), attention_mask=real, use_cache=False)
 
 
 def test_a_model_with_chunks_of_its_own():
@@ -209,7 +201,7 @@ def test_gradient_checkpointing(family, reentrant):
     own, switched = (model.train() for model in pair(family))
     switched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     real = padding("right", [30, 22])
-    assert_same_training(own, switched, real.bool(), input_ids=tokens(2, 30), attention_mask=real, use_cache=False)
+    assert_same_gradients(own, switched, real.bool(), input_ids=tokens(2, 30), attention_mask=real, use_cache=False)
 
 
 def test_dropout_acts_in_training_and_survives_checkpointing():

@@ -124,9 +124,7 @@ UNSWITCHABLE = {
     "nystromformer": (SMALL, "AttentionInterface"),
     "reformer": ({}, "AttentionInterface"),
     "bigbird_pegasus": (SMALL, "BigBirdPegasusEncoder"),
-    "t5": (SMALL, "position_bias"),
     "doge": (SMALL, "a mask of its own making"),
-    "swin": ({}, "position_bias"),
     "llama": (SMALL | {"head_dim": 512}, "512 features"),
     "bert": (SMALL | {"output_attentions": True}, "output_attentions"),
 }
@@ -143,11 +141,10 @@ def test_a_model_that_cannot_be_switched_is_left_as_it_was(family):
     assert state(model) == before
 
 
-@pytest.mark.parametrize(("family", "reason"), [("bloom", "cannot run on foveate"), ("t5", "position_bias")])
-def test_such_a_model_loaded_with_foveate_says_so_when_it_runs(family, reason):
-    model = AutoModel.from_config(AutoConfig.for_model(family, **SMALL), attn_implementation="foveate")
-    with pytest.raises((TypeError, ValueError), match=reason):
-        getattr(model, "encoder", model)(tokens(1, 8))
+def test_such_a_model_loaded_with_foveate_says_so_when_it_runs():
+    model = AutoModel.from_config(AutoConfig.for_model("bloom", **SMALL), attn_implementation="foveate")
+    with pytest.raises(TypeError, match="cannot run on foveate"):
+        model(tokens(1, 8))
 
 
 @pytest.mark.parametrize(
@@ -178,8 +175,7 @@ def test_only_transformers_models_are_taken(function, given):
     [
         ({"output_attentions": True}, "output_attentions"),
         ({"head_mask": torch.ones(2, 4)}, "head_mask"),
-        ({"attention_mask": torch.full((1, 1, 8, 8), -0.5)}, "a bias"),
-        ({"attention_mask": torch.ones(1, 1, 8, 8).tril()}, "a bias"),
+        ({"attention_mask": torch.ones(1, 1, 8, 8).tril().long()}, "bools, or floats"),
         ({"cu_seq_lens_q": torch.tensor([0, 4, 9])}, "lists 9 tokens"),
     ],
 )

@@ -7,15 +7,19 @@ from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
 from foveate import engine
+from foveate.biases import RelativeBias
 from foveate.engine.arguments import checked_inputs, checked_pattern, checked_scoring
+from foveate.engine.biasing import checked_bias
+from foveate.hf import buckets
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask, from_argument
 from foveate.hf.recording import Call, record
 from foveate.kernels import Scoring
 from foveate.patterns import Pattern, Rule
+from foveate.planning import Packing
 
 # Models hand all of their keyword arguments down, and most have nothing to do with attention. These would change it.
-_REFUSED = frozenset({"position_bias", "head_mask", "indices", "block_indices", "sinks", "read_index"})
+_REFUSED = frozenset({"head_mask", "indices", "block_indices", "sinks", "read_index"})
 
 
 def attend(
@@ -28,6 +32,7 @@ def attend(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
     """The function for `AttentionInterface`. It returns `(batch, q_len, heads, value_size)`, and no weights."""
@@ -40,10 +45,23 @@ def attend(
         mask = from_argument(mask, q, k, causal, arguments.get("sliding_window"))
     if mask.spare:
         k, v = k[:, :, : -mask.spare], v[:, :, : -mask.spare]
+    if (bias := _bias(buckets.received(module, position_bias), mask)) is not None:
+        # A model's bias goes by slot, whatever the padding.
+        slots = Packing(first_query=mask.first_query if mask.first_query is None else mask.first_query.to(q.device))
+        scoring = scoring._replace(bias=checked_bias(bias, q, k, slots))
     method = checked_pattern(getattr(module, "foveate_method", None))
     # A rule made within a graph holds that graph's tensors, which the planner cannot reach.
     run = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, method) else _run
     return run(module, q, k, v, mask, method, scoring, arguments).transpose(1, 2).contiguous(), None
+
+
+def _bias(position_bias: RelativeBias | Tensor | None, mask: ModelMask) -> RelativeBias | Tensor | None:
+    """The layer's own bias, with that in its mask. A table comes only with a mask that holds none."""
+    if not isinstance(position_bias, Tensor):
+        return mask.bias if position_bias is None else position_bias
+    if mask.spare:
+        position_bias = position_bias[..., : mask.kv_len]
+    return position_bias if mask.bias is None else position_bias + mask.bias
 
 
 def _run(
@@ -57,8 +75,10 @@ def _run(
     arguments: dict[str, Any],
 ) -> Tensor:
     pattern, packing, plans = layout_for(mask, method, q, k, arguments)
-    shapes = q.shape, k.shape, v.shape
-    record(module, Call(shapes, q.dtype, q.device, pattern, packing, scoring, mask.causal, mask.first_query))
+    shapes, bias_shape, kept = (q.shape, k.shape, v.shape), None, scoring
+    if scoring.bias is not None:
+        bias_shape, kept = scoring.bias.values.shape, scoring._replace(bias=None)
+    record(module, Call(shapes, bias_shape, q.dtype, q.device, pattern, packing, kept, mask.causal, mask.first_query))
     return engine.attend(q, k, v, pattern, packing, scoring, needs_lse=False, plans=plans)[0]
 
 

@@ -16,7 +16,7 @@ from foveate.engine.arguments import LARGEST_HEAD
 _UNDERSTOOD = frozenset(
     {"query", "key", "value", "attention_mask", "scaling", "dropout", "softcap", "s_aux", "is_causal", "sliding_window"}
     | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids", "output_attentions"}
-    | {"deterministic"}
+    | {"deterministic", "position_bias"}
 )
 _CROSS = re.compile("cross_?att|encoder_attn|encdec", re.IGNORECASE)
 
@@ -74,9 +74,9 @@ def _callers(module: nn.Module) -> list[FunctionType]:
 @cache
 def _unmet_needs(method: FunctionType) -> list[str]:
     """Read from the source, so that a model is refused before it is changed. A call checks its arguments again."""
-    code = method.__code__
-    # Swin and BEiT pass their bias as a mask.
-    needs = {"position_bias" for name in code.co_names if "position_bias" in name}
+    needs: set[str] = set()
+    # Only transformers' makers of masks give a description, which a layer cannot work on. Swin uses none of them.
+    gets_description = any(re.fullmatch("create_.*_mask", name) for name in method.__globals__)
     try:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method)))))
     except (OSError, SyntaxError):
@@ -86,6 +86,7 @@ def _unmet_needs(method: FunctionType) -> list[str]:
             keywords = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
             needs |= keywords.keys() - _UNDERSTOOD
             mask = node.args[4] if len(node.args) > 4 else keywords.get("attention_mask")
-            if isinstance(mask, ast.Name) and mask.id not in inspect.signature(method).parameters:
+            is_new = isinstance(mask, ast.Name) and mask.id not in inspect.signature(method).parameters
+            if is_new and gets_description:
                 needs.add("a mask of its own making")
     return sorted(needs)

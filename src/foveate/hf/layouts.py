@@ -10,8 +10,9 @@ from foveate.engine.arguments import Documents, checked_packing
 from foveate.functional import documents_from_cu_seqlens
 from foveate.hf.masks import ModelMask
 from foveate.hf.probing import shifted
-from foveate.patterns import Full, Mask, Pattern, Rule
+from foveate.patterns import Full, Pattern, Rule
 from foveate.patterns.blocks import BigBird
+from foveate.patterns.grids import OnGrid
 from foveate.planning import Packing, Plan
 
 
@@ -59,8 +60,12 @@ def _join(mask: ModelMask, method: Pattern, q: Tensor, k: Tensor, arguments: dic
 
 def _for_cache(method: Pattern, mask: ModelMask) -> Pattern:
     """The method for a call whose queries are not all of the text."""
-    if isinstance(mask.pattern, Mask):
-        raise ValueError(f"{method!r} needs the queries' positions in the cache, which a 4-D attention mask hides")
+    if mask.is_dense:
+        raise ValueError(
+            f"{method!r} needs the queries' positions in the cache, but the layer got a dense mask, which hides them. "
+            "`generate` makes one unless its own model is switched: call fv.hf.apply on the outermost model, and give "
+            "any attention_mask two axes"
+        )
     # `apply` knows cross-attention by its name. Here it shows as a first query with more or fewer keys than queries.
     if not mask.causal and mask.first_query is not None and not torch.compiler.is_compiling() and not mask.first_query:
         raise ValueError(f"{method!r} was given to what looks like cross-attention: list None for that layer")
@@ -69,6 +74,10 @@ def _for_cache(method: Pattern, mask: ModelMask) -> Pattern:
     def follow(leaf: Pattern) -> Pattern:
         if isinstance(leaf, BigBird):
             raise ValueError("bigbird's layout depends on the length, so it cannot use a cache: pass use_cache=False")
+        if isinstance(leaf, OnGrid):
+            raise ValueError(
+                f"{leaf!r} needs its whole grid in one call, so it cannot use a cache: pass use_cache=False"
+            )
         if isinstance(leaf, Rule):
             return Rule(shifted(leaf.mask_mod, first_query + mask.kv_offset, mask.kv_offset))
         return leaf

@@ -32,6 +32,8 @@ class ModelMask:
     dropped: Tensor | None = None  # (batch or 1, 1) how many real tokens a sliding cache has let go
     kv_offset: int = 0  # the same with the padding
     spare: int = 0  # unused slots of a static cache, which follow the `kv_len` keys and are cut off
+    bias: Tensor | None = None  # (batch or 1, heads or 1, q_len, kv_len) an additive mask that does more than hide
+    is_dense: bool = False  # it came as a tensor, which does not tell where the queries lie in a cache
     layouts: dict[Any, Any] = field(default_factory=dict)  # what the layers have worked out from this mask
 
     # transformers hands a mask with four axes on as it is.
@@ -127,7 +129,8 @@ def from_argument(given: object, q: Tensor, k: Tensor, causal: bool, sliding_win
     q_len, kv_len = q.shape[2], k.shape[2]
     mask = ModelMask(Full(), causal, len(q), q_len, kv_len)
     if isinstance(given, Tensor) and given.ndim == 4:
-        mask.pattern = Mask(_visible(given))
+        mask.pattern, mask.bias = _split(given)
+        mask.is_dense = True
     elif given is not None:
         found = f"a tensor of {tuple(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
         raise TypeError(f"foveate takes a (batch, heads, q_len, kv_len) attention mask in a layer, not {found}")
@@ -160,16 +163,18 @@ def _make_causal(mask: ModelMask, first_query: Tensor | int, device: torch.devic
         mask.key_ranges = torch.stack([torch.zeros_like(stop), stop])[:, None]
 
 
-def _visible(mask: Tensor) -> Tensor:
+def _split(mask: Tensor) -> tuple[Pattern, Tensor | None]:
+    """What a dense mask hides, and what it adds to the scores."""
     if mask.dtype == torch.bool:
-        return mask
-    problem = "foveate takes an attention mask of bools, or of 0 and -inf: other values are a bias, which it cannot add"
-    if mask.requires_grad or not mask.is_floating_point():
-        raise ValueError(problem)
-    visible = mask == 0
-    is_binary = (visible | (mask < HIDDEN)).all()
-    if is_tracing(mask):
-        torch._assert_async(is_binary, problem)
-    elif not is_binary:
-        raise ValueError(problem)
-    return visible
+        return Mask(mask), None
+    if not mask.is_floating_point():
+        raise ValueError(f"a 4-D attention mask must hold bools, or floats to add to the scores, not {mask.dtype}")
+    # One row tells most biases from a mask, and saves reading the rest.
+    if not (mask.requires_grad or is_tracing(mask)) and _only_hides(mask[:1, :, -1:]) and _only_hides(mask):
+        return Mask(mask == 0), None
+    # A bias with a plane for each head, such as Swin's, would take longer to plan than to add.
+    return Mask(mask >= HIDDEN) if mask.shape[1] == 1 else Full(), mask
+
+
+def _only_hides(mask: Tensor) -> bool:
+    return bool(((mask == 0) | (mask < HIDDEN)).all())

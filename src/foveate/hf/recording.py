@@ -8,13 +8,15 @@ from torch import Tensor, nn
 from foveate import kernels
 from foveate.engine import passes, vendor
 from foveate.hf.layers import parts
-from foveate.kernels import Scoring
+from foveate.hf.switching import NAME
+from foveate.kernels.scoring import Bias, Scoring
 from foveate.patterns import Pattern
 from foveate.planning import Packing
 
 
 class Call(NamedTuple):
     shapes: tuple[torch.Size, torch.Size, torch.Size]  # of q, k and v
+    bias_shape: torch.Size | None  # a bias is an activation too, so `scoring` holds none
     dtype: torch.dtype
     device: torch.device
     pattern: Pattern
@@ -35,11 +37,13 @@ class Call(NamedTuple):
         return batch * heads * int((torch.arange(1, q_len + 1) + earlier).clamp(0, kv_len).sum())
 
     def computed_pairs(self) -> int:
-        q, k, v = (torch.empty((), dtype=self.dtype, device=self.device).expand(shape) for shape in self.shapes)
-        if vendor.serves(q, k, v, self.pattern, self.packing, self.scoring):
+        blank = torch.empty((), dtype=self.dtype, device=self.device)
+        q, k, v = (blank.expand(shape) for shape in self.shapes)
+        scoring = self.scoring._replace(bias=None if self.bias_shape is None else Bias(blank.expand(self.bias_shape)))
+        if vendor.serves(q, k, v, self.pattern, self.packing, scoring):
             return self.dense_pairs()
         plan = passes.plan(q, k, self.pattern, self.packing, False)
-        return 0 if plan is None else kernels.backend_for(self.device).computed_pairs(q, v, plan, self.scoring)
+        return 0 if plan is None else kernels.backend_for(self.device).computed_pairs(q, v, plan, scoring)
 
 
 def record(layer: nn.Module, call: Call) -> None:
@@ -55,9 +59,14 @@ def density(model: nn.Module) -> float:
     Causal layers are measured against the triangle, and no layer counts for more than dense attention.
     """
     parts(model)
-    calls = [call for module in model.modules() if (call := vars(module).get("foveate_call")) is not None]
+    calls = [call for layer in filter(_is_switched, model.modules()) if (call := vars(layer).get("foveate_call"))]
     counts = [(call.computed_pairs(), call.dense_pairs()) for call in calls]
     total = sum(dense for _, dense in counts)
     if total == 0:
         raise ValueError("density needs a forward pass after fv.hf.apply, and compiled training does not record one")
     return sum(map(min, counts)) / total
+
+
+def _is_switched(layer: nn.Module) -> bool:
+    """`set_attn_implementation` takes a layer away from foveate and leaves its last call behind."""
+    return getattr(getattr(layer, "config", None), "_attn_implementation", NAME) == NAME

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from foveate.engine.arguments import checked_pattern
+from foveate.hf import buckets
 from foveate.hf.layers import check_switchable, parts, self_attention_layers
 from foveate.patterns import Pattern
 
@@ -46,6 +47,7 @@ def apply(model: Model, method: Pattern | Sequence[Pattern | None] | None = None
     _forget(model, "foveate_method", "foveate_call")
     for layer, one in zip(layers, methods):
         layer.foveate_method = one  # type: ignore[assignment]
+    buckets.attach(model)
     return model
 
 
@@ -60,6 +62,7 @@ def remove(model: Model) -> Model:
         for _, _, config in _held_configs(part):
             config._attn_implementation_internal = implementation
     _forget(model, "foveate_before", "foveate_method", "foveate_call")
+    buckets.detach(model)
     return model
 
 
