@@ -1,15 +1,21 @@
 """What the CPU back end assumes of PyTorch's private kernel and of oneDNN, and its views of tiles."""
 
 import itertools
+import math
+import random
 
 import pytest
 import torch
 from oracle import dense_attention
+from strategies import draw_documents, draw_key_mask
 from torch.testing import assert_close
 
 import foveate as fv
 from foveate.kernels.cpu import fused, onednn
+from foveate.kernels.cpu.schedule import ONLY_SLIGHT, TALL, Schedule, Style
 from foveate.kernels.cpu.tiles import Gathered, Lattice, tiles_of
+from foveate.planning import Packing, Shape, plan_for
+from foveate.planning.dense import count_pairs
 
 
 def test_the_fused_kernel_takes_overlapping_views_groups_and_empty_rows():
@@ -61,3 +67,37 @@ def test_a_lattice_reads_and_adds_as_a_gather_does():
         for tiles, total in zip((lattice, Gathered(*indices)), sums):
             tiles.add(total, heads, values)
         assert_close(*sums)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 1000, 100))
+def test_steps_visit_the_plans_pairs_once(first_seed):
+    """Round sizes make the coincidences that tiling can trip over, and with no arithmetic many calls are quick."""
+    for draw in map(random.Random, range(first_seed, first_seed + 100)):
+        length, batch, host = draw.choice([256, 512, 700]), draw.choice([1, 1, 2]), torch.device("cpu")
+        q_len, sizes = draw.choice([length] * 5 + [1, 7, 200]), draw.choices([1, 4, 16, 32, 64, 100, 128, 256], k=6)
+        leaves = [
+            fv.Global([0]),
+            fv.Window(*sizes[:2]),
+            fv.Window(sizes[2], sizes[2]),
+            fv.Chunks(sizes[3]),
+            fv.Causal(),
+        ]
+        pattern, *others = draw.sample([*leaves, fv.Sinks(sizes[4]), fv.Strided(sizes[5])], draw.randint(1, 4))
+        for other in others:
+            pattern = pattern | other if draw.random() < 0.8 else pattern & other
+        packing = Packing(
+            *(x(draw, batch, length) if draw.random() < 0.3 else None for x in (draw_key_mask, draw_documents))
+        )
+        plan = plan_for(pattern, packing, Shape(batch, 8, q_len, length), host, False)
+        style = Style(
+            8, draw.choice([2**17, 2**20]), draw.choice([0, TALL, ONLY_SLIGHT, math.inf]), torch.float32, host
+        )
+        visits = torch.zeros(batch, 1, q_len, length)
+        for step in (step for step in Schedule(plan, style).steps(plan) if step.heads.start == 0):
+            (sequences, rows), (_, columns) = step.rows.indices(host), step.columns.indices(host)
+            pairs = (sequences[:, None, None] * q_len + rows[..., None]) * length + columns[:, None]
+            mask = torch.zeros(pairs.shape)
+            for span, part in step.masks.spans:
+                mask[..., span] += part[:, 0]
+            visits.view(-1).index_add_(0, pairs.flatten(), mask.exp().flatten())
+        assert torch.equal(visits, count_pairs(plan.passes, q_len, length).float().expand_as(visits)), pattern

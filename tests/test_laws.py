@@ -27,6 +27,10 @@ BY_POSITION = [
 METHODS = [*BY_POSITION, fv.Rule(lambda b, h, row, j: (row - j).abs() < 10)]
 
 
+def on_grid(*grid):
+    return [fv.Neighborhood(grid, 3), fv.Axial(grid, 0), fv.Swin(grid, 4, shift=2)]
+
+
 def every(methods):
     return pytest.mark.parametrize("method", methods, ids=lambda method: repr(method).partition("<f")[0])
 
@@ -41,7 +45,7 @@ def with_gradients(inputs, *args, weights, **options):
     return [out, *torch.autograd.grad(out, leaves, weights)]
 
 
-@every(BY_POSITION)
+@every(BY_POSITION + on_grid(15, 20))
 @pytest.mark.parametrize("q_len", [1, 2, 100])
 def test_queries_are_the_last_positions(method, q_len, device):
     q, k, v = draw(300, device)
@@ -81,7 +85,7 @@ def test_packed_equals_alone(method, device):
         assert_close([out, d_q, d_k, d_v], with_gradients(parts, method, weights=weight))
 
 
-@every(METHODS)
+@every(METHODS + on_grid(5, 10, 10))
 def test_causal_means_causal(method, device):
     inputs = draw(500, device)
     changed = [torch.cat([x[:, :, :333], 100 * torch.randn_like(x[:, :, 333:])], 2) for x in inputs]
@@ -100,16 +104,17 @@ def test_a_row_with_no_key_gives_zeros(method, length, device):
         assert (gradient[0] == 0).all() and gradient[1].isfinite().all()
 
 
-@every(METHODS)
-@pytest.mark.parametrize("option", ["key_mask", "documents", "scale", "softcap", "sink_logits", "dropout_p"])
+@every(METHODS + on_grid(10, 20))
+@pytest.mark.parametrize("option", ["bias", "key_mask", "documents", "scale", "softcap", "sink_logits", "dropout_p"])
 def test_nothing_is_ignored(method, option, device):
     inputs, slot = draw(200, device), torch.arange(200, device=device).expand(2, -1)
     values = {"key_mask": slot > 2, "documents": slot > 2, "sink_logits": torch.full((4,), 5.0, device=device)}
+    values["bias"] = fv.ALiBi(4, [1.0] * 4)
     plain, changed = fv.attention(*inputs, method), fv.attention(*inputs, method, **{option: values.get(option, 0.5)})
     assert (plain - changed)[:, :, 3:].abs().max() > 0.01
 
 
-@every(METHODS)
+@every(METHODS + on_grid(100, 140))
 def test_no_allocation_of_all_pairs(method, device):
     length = 14000
     q = torch.randn(1, 1, length, 8, device=device, requires_grad=True)

@@ -19,7 +19,8 @@ class ALiBi:
 
     def __init__(self, heads: int | Sequence[float] | Tensor, slopes: Sequence[float] | Tensor | None = None) -> None:
         if slopes is None and (isinstance(heads, tuple | list) or (isinstance(heads, Tensor) and heads.ndim)):
-            heads, slopes = len(heads), heads
+            slopes = heads
+            heads = len(slopes)
         self.heads = whole_number(heads, "ALiBi's heads", 1)
         if slopes is None:
             # A power of two gets a geometric series. Further heads take every other slope of the next power's.

@@ -7,7 +7,7 @@ one flat table serves every number of axes, and autograd carries its gradient ba
 import math
 from collections.abc import Callable
 from functools import lru_cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ from foveate.planning.packing import number
 
 AnyBias = ALiBi | RelativeBias | Tensor
 APART = 2**29  # the code of a token with no bias is this far out, so that its pairs read a table's last entry
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 
 
 def checked_bias(bias: AnyBias, q: Tensor, k: Tensor, packing: Packing) -> Bias | None:
@@ -115,19 +114,19 @@ def _check_device(x: Tensor, device: torch.device) -> None:
         raise ValueError(f"the bias is on {x.device}, but q is on {device}")
 
 
-def _kept(make: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def _kept(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Keep a small constant on its device, the last argument: making it takes as long as a small call."""
     cached = lru_cache(maxsize=32)(torch.inference_mode(False)(make))
 
     @wraps(make)
-    def get(*args: Any) -> Result:
+    def get(*args: Any) -> Tensor:
         # A CUDA graph would hold the address of a constant that is later dropped.
         is_traced = torch.compiler.is_compiling() or (
             args[-1].type == "cuda" and torch.cuda.is_current_stream_capturing()
         )
-        return (make if is_traced else cached)(*args)  # type: ignore[call-arg]
+        return (make if is_traced else cached)(*args)
 
-    return get  # type: ignore[return-value]
+    return get
 
 
 @_kept
