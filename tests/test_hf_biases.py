@@ -8,11 +8,12 @@ import weakref
 import pytest
 import torch
 from hf_models import LargestTensor, assert_same, assert_same_gradients, build, padding, pair, tokens
-from transformers import AutoConfig, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache, StaticCache
 
 import foveate as fv
+from foveate.hf.buckets import FEW_QUERIES
 
-REACH = 12
+REACH, LONG = 12, FEW_QUERIES + 10
 SIZES = {
     "vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0,
     "relative_attention_num_buckets": 8, "relative_attention_max_distance": REACH, "decoder_start_token_id": 0,
@@ -52,14 +53,14 @@ def test_t5_logits_and_gradients(kind, length, side, device):
 
 
 def test_t5_counts_the_slots_of_a_hole():
-    assert_same_gradients(*t5_pair("t5"), **batch(30) | {"attention_mask": (torch.rand(2, 30) < 0.7).long()})
+    assert_same_gradients(*t5_pair("t5"), **batch(LONG) | {"attention_mask": (torch.rand(2, LONG) < 0.7).long()})
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_the_table_gets_its_gradient_from_every_checkpointed_layer(reentrant):
     own, switched = (model.train() for model in t5_pair("t5"))
     switched.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_same_gradients(own, switched, **batch(30))
+    assert_same_gradients(own, switched, **batch(LONG))
 
 
 @pytest.mark.parametrize(
@@ -76,20 +77,30 @@ def test_t5_generates(kind, options):
     assert_same(torch.stack(actual.logits), torch.stack(expected.logits))
 
 
+@pytest.mark.parametrize("static", [False, True])
+@torch.no_grad()
+def test_the_table_follows_a_cache(static):
+    (own, switched), source, ids = t5_pair("t5"), tokens(2, 9), tokens(2, 2 * LONG + 4)
+    caches = [StaticCache(own.config, max_cache_len=size) if static else DynamicCache() for size in (3 * LONG, 9)]
+    cache = EncoderDecoderCache(*caches)
+    pieces = [switched(source, decoder_input_ids=x, past_key_values=cache) for x in ids.split([LONG, 3, LONG, 1], 1)]
+    assert_same(torch.cat([piece.logits for piece in pieces], 1), own(source, decoder_input_ids=ids).logits)
+
+
 def test_t5_adds_its_bias_under_a_method_and_to_a_dense_mask():
-    own, ids, method = build_t5(), tokens(2, 40), fv.longformer(6, [0])
-    mask = torch.where(method.mask(40, 40), 0.0, -torch.inf)[None, None]
+    own, ids, method = build_t5(), tokens(2, LONG), fv.longformer(6, [0])
+    mask = torch.where(method.mask(LONG, LONG), 0.0, -torch.inf)[None, None]
     for given, chosen, own_mask in [
         (None, method, mask),
         (mask, None, mask),
-        (noisy := mask + torch.randn(40), None, noisy),
+        (noisy := mask + torch.randn(LONG), None, noisy),
     ]:
         actual = fv.hf.apply(copy.deepcopy(own), chosen).encoder(ids, attention_mask=given).last_hidden_state
         assert_same(actual, own.encoder(ids, attention_mask=own_mask).last_hidden_state)
 
 
 def test_t5_makes_no_tensor_that_grows_with_the_square():
-    model, length = fv.hf.apply(build_t5()), 4096
+    model, length = fv.hf.apply(build_t5()), 2048
     with LargestTensor() as largest:
         model(**batch(length)).loss.backward()
     # The dense bias takes four bytes for each pair and head.
@@ -99,12 +110,12 @@ def test_t5_makes_no_tensor_that_grows_with_the_square():
 def test_t5_trains_in_one_graph():
     torch.compiler.reset()
     own, switched = t5_pair("t5")
-    assert_same_gradients(own, torch.compile(switched, fullgraph=True, backend="aot_eager"), **batch(20))
+    assert_same_gradients(own, torch.compile(switched, fullgraph=True, backend="aot_eager"), **batch(LONG))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_t5_is_copied_and_switched_back(duplicate):
-    (own, switched), inputs = t5_pair("t5"), batch(20)
+    (own, switched), inputs = t5_pair("t5"), batch(LONG)
     twin = duplicate(fv.hf.apply(switched))
     assert torch.equal(twin(**inputs).logits, switched(**inputs).logits)
     assert torch.equal(fv.hf.remove(twin)(**inputs).logits, own(**inputs).logits)

@@ -4,9 +4,17 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    AutoTokenizer,
+)
 
 import foveate as fv
+from foveate.hf.layers import parts
 
 pytestmark = pytest.mark.pretrained
 TEXTS = [topics["assignment"][:1200], topics["while"][:300]]
@@ -18,20 +26,24 @@ def load(kind, name, side):
     return model, {"input_ids": inputs["input_ids"], "attention_mask": inputs["attention_mask"]}
 
 
-def assert_own_logits(model, inputs):
+def assert_own_results(model, logits):
     """As near to eager attention as transformers' SDPA is, which differs from it by rounding alone."""
+    expected = logits(model)
+    # T5 does not pass the choice on to its encoder and decoder.
+    for part in parts(model):
+        part.set_attn_implementation("sdpa")
+    rounding = (logits(model) - expected).abs().mean()
+    actual = logits(fv.hf.apply(model))
+    assert (actual - expected).abs().mean() <= 2 * rounding
+    assert torch.equal(actual.argmax(-1), expected.argmax(-1))
 
-    def logits():
+
+def assert_own_logits(model, inputs):
+    def logits(model):
         padded = model(**inputs).logits[inputs["attention_mask"].bool()]
         return torch.cat([padded, model(inputs["input_ids"][:1]).logits[0]])
 
-    expected = logits()
-    model.set_attn_implementation("sdpa")
-    rounding = (logits() - expected).abs().mean()
-    fv.hf.apply(model)
-    actual = logits()
-    assert (actual - expected).abs().mean() <= 2 * rounding
-    assert torch.equal(actual.argmax(1), expected.argmax(1))
+    assert_own_results(model, logits)
 
 
 @torch.no_grad()
@@ -55,3 +67,30 @@ def test_modernbert():
     model, inputs = load(AutoModelForMaskedLM, "answerdotai/ModernBERT-base", "left")
     assert inputs["input_ids"].shape[1] > 2 * model.config.local_attention
     assert_own_logits(model, inputs)
+
+
+@pytest.mark.parametrize("name", ["microsoft/swin-tiny-patch4-window7-224", "google/vit-base-patch16-224"])
+@torch.no_grad()
+def test_image_classifiers(name):
+    model = AutoModelForImageClassification.from_pretrained(name, attn_implementation="eager")
+    images = torch.nn.functional.interpolate(torch.randn(2, 3, 14, 14), 224, mode="bicubic")
+    assert_own_results(model, lambda model: model(images).logits)
+
+
+@torch.no_grad()
+def test_t5():
+    model, inputs = load(AutoModelForSeq2SeqLM, "google-t5/t5-small", "right")
+    labels = inputs["input_ids"][:1, :150].repeat(2, 1)
+    assert labels.shape[1] > model.config.relative_attention_max_distance
+    expected = model.generate(**inputs, max_new_tokens=12)
+    assert_own_results(model, lambda model: model(**inputs, labels=labels).logits)
+    assert torch.equal(model.generate(**inputs, max_new_tokens=12), expected)
+
+
+@torch.no_grad()
+def test_whisper():
+    model = AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny", attn_implementation="eager")
+    sound, labels = torch.randn(1, 80, 3000) / 2, torch.randint(1000, (1, 20))
+    expected = model.generate(sound, language="en", max_new_tokens=6)
+    assert_own_results(model, lambda model: model(sound, labels=labels).logits)
+    assert torch.equal(model.generate(sound, language="en", max_new_tokens=6), expected)

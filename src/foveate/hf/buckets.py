@@ -13,11 +13,12 @@ from foveate.hf.masks import ModelMask
 
 # Their stacks never look into the bias.
 _LAYERS = frozenset({"T5Attention", "MT5Attention"})
+FEW_QUERIES = 64  # up to here the tensor is small, and making it once is faster than reading a table in every layer
 
 
 def attach(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer).__name__ in _LAYERS and "foveate_hook" not in vars(layer):
+        if type(layer).__name__ in _LAYERS and not layer.layer_idx and "foveate_hook" not in vars(layer):
             vars(layer)["foveate_hook"] = layer.register_forward_pre_hook(_supply_table, with_kwargs=True)
 
 
@@ -38,11 +39,12 @@ def _supply_table(layer: Any, args: tuple[Any, ...], named: dict[str, Any]) -> t
     # Any other mask is for another implementation, or does not tell where the queries lie in a cache.
     if named.get("position_bias") is not None or not isinstance(named.get("mask"), ModelMask):
         return None
-    if layer.has_relative_attention_bias:
-        # All farther keys share the last bucket, so the table is the bias of one query with this many on each side.
-        reach = layer.relative_attention_max_distance
-        table = layer.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0].contiguous()
-    else:
+    if not layer.has_relative_attention_bias:
         # Cross-attention would make a dense tensor of zeros.
-        table = args[0].new_empty(0, 0)
-    return args, named | {"position_bias": table}
+        return args, named | {"position_bias": args[0].new_empty(0, 0)}
+    if named["mask"].q_len <= FEW_QUERIES:
+        return None
+    # All farther keys share the last bucket, so the table is the bias of one query with this many on each side.
+    reach = layer.relative_attention_max_distance
+    table = layer.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0]
+    return args, named | {"position_bias": table.contiguous()}
