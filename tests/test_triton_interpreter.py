@@ -8,7 +8,7 @@ import pytest
 import torch
 from checks import assert_as_accurate, check_case, results
 from oracle import dense_attention
-from strategies import Case, draw_case
+from strategies import Case, draw_bias, draw_case, draw_grid_case
 from triton_processes import Driver, interpreted
 
 import foveate as fv
@@ -24,7 +24,11 @@ ROUTES = {
 
 
 def check_drawn_case(seed, longest):
-    case, draw = draw_case(seed, longest), random.Random(seed)
+    check_with_drawn_options(seed, draw_case(seed, longest))
+
+
+def check_with_drawn_options(seed, case, bias=None):
+    draw = random.Random(seed)
     Driver.architecture = draw.choice([80, 90])
     check_case(
         case,
@@ -34,6 +38,7 @@ def check_drawn_case(seed, longest):
         sinks=draw.random() < 0.3,
         d_lse=draw.random() < 0.3,
         softcap=draw.choice([None, None, 2.0, 50.0]),
+        bias=bias,
     )
 
 
@@ -41,6 +46,15 @@ def check_drawn_case(seed, longest):
 @interpreted
 def test_drawn_case(seed):
     check_drawn_case(seed, 150)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("on_grid", [False, True])
+@interpreted
+def test_drawn_bias(seed, on_grid):
+    case, *grid = draw_grid_case(seed, 100) if on_grid else [draw_case(seed, 100)]
+    torch.use_deterministic_algorithms(seed % 3 == 0)
+    check_with_drawn_options(seed, case, draw_bias(seed, case, *grid))
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -60,6 +74,108 @@ def test_every_tiling(route, architecture, dtype, size, value_size):
     Driver.architecture = architecture
     length = 200 if dtype == torch.float16 else 150
     check_case(Case(ROUTES[route], 1, 2, 1, length, length), dtype, size=size, value_size=value_size)
+
+
+def make_bias(kind, heads, q_len, kv_len):
+    if kind == "slopes":
+        return fv.ALiBi(heads)
+    if kind == "table":
+        return fv.RelativeBias(torch.randn(heads, 41, requires_grad=True))
+    return torch.randn(heads, q_len, kv_len, requires_grad=True)
+
+
+each_kind = pytest.mark.parametrize("kind", ["slopes", "table", "tensor"])
+
+
+@each_kind
+@pytest.mark.parametrize("route", ROUTES)
+@interpreted
+def test_bias_with_every_option(route, kind):
+    torch.use_deterministic_algorithms(route == "gathered")
+    case, options = Case(ROUTES[route], 2, 2, 1, 140, 140), {"sinks": True, "d_lse": True, "softcap": 2.0}
+    check_case(case, torch.float16, bias=make_bias(kind, 2, 140, 140), **options)
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+@pytest.mark.parametrize("reach", [0, 70])
+@interpreted
+def test_visits_inside_across_and_beyond_a_table(reach, is_deterministic):
+    torch.use_deterministic_algorithms(is_deterministic)
+    bias = fv.RelativeBias(torch.randn(1, 2 * reach + 1, requires_grad=True))
+    check_case(Case(fv.Full(), 1, 1, 1, 170, 170), torch.float32, bias=bias, d_lse=True)
+
+
+@interpreted
+def test_swin_with_its_table():
+    bias = fv.RelativeBias(torch.randn(2, 13, 13, requires_grad=True), (14, 14))
+    check_case(Case(fv.Swin((14, 14), 7, 3), 2, 2, 2, 196, 196), torch.float16, size=32, bias=bias)
+
+
+def table_gradient(q, k, v, d_out, table):
+    def attend(table):
+        return (fv.attention(q, k, v, fv.Window(40, 40), bias=fv.RelativeBias(table)),)
+
+    return results(attend, [table], [d_out])[1]
+
+
+@interpreted
+def test_deterministic_gradient_does_not_depend_on_the_order_of_programs():
+    tensors, table = torch.randn(4, 3, 1, 100, 16).half(), torch.randn(1, 41)
+    assert torch.equal(table_gradient(*tensors, table), table_gradient(*tensors.flip(1), table))
+
+
+@interpreted
+def test_fixed_point_follows_the_size_of_the_gradient():
+    (q, k, v, d_out), table = torch.randn(4, 1, 1, 50, 16), torch.randn(1, 41)
+    expected = table_gradient(q, k, v, d_out, table)
+    for factor in (0.0, 2.0**-60, 2.0**90):
+        assert torch.equal(table_gradient(q, k, v, d_out * factor, table), expected * factor)
+    # A loss scaler must see an overflow.
+    d_out[0, 0, 7, 0] = torch.inf
+    assert table_gradient(q, k, v, d_out, table).isnan().all()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@interpreted
+def test_rows_that_a_bias_empties(route):
+    bias = torch.randn(100, 100)
+    bias[::3], bias[:, :70:2] = -torch.inf, -torch.inf
+    inputs = [*torch.randn(3, 1, 1, 100, 8).half(), bias]
+
+    def attend(q, k, v, bias):
+        return fv.attention(q, k, v, ROUTES[route], bias=bias, return_lse=True)
+
+    out, lse, d_q, d_k, d_v, d_bias = results(attend, inputs, [torch.randn(1, 1, 100, 8), torch.randn(1, 1, 100)])
+    assert (lse[..., ::3] == -torch.inf).all()
+    assert not any(x.any() for x in (out[:, :, ::3], d_q[:, :, ::3], d_k[:, :, :70:2], d_bias[bias.isinf()]))
+    assert all(x.isfinite().all() and x.any() for x in (out, d_q, d_k, d_v, d_bias))
+
+
+@pytest.mark.parametrize("huge", [-1e9, -3e20, torch.finfo(torch.float32).min])
+@interpreted
+def test_a_row_of_huge_entries_is_uniform_and_its_gradients_finite(huge):
+    (q, k, v), bias = torch.randn(3, 1, 1, 40, 8).half(), torch.full((40, 40), huge)
+    out, *gradients = results(lambda q, k, v: (fv.attention(q, k, v, bias=bias),), [q, k, v], [v])
+    assert_as_accurate(out, *(x.mean(2, keepdim=True).expand_as(v) for x in (v, v.double())))
+    assert all(x.isfinite().all() for x in gradients)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.float8_e5m2])
+@interpreted
+def test_dtype_and_strides_of_a_bias_change_nothing(dtype):
+    q, bias = torch.randn(2, 2, 70, 8).half(), torch.randn(141, 2, 70).to(dtype)[1::2].permute(1, 2, 0)
+
+    def attend(bias):
+        return results(lambda q: (fv.attention(q, q, q, fv.Window(9, 9), bias=bias),), [q], [q])
+
+    assert all(map(torch.equal, attend(bias), attend(bias.float().expand(2, -1, -1, -1).contiguous())))
+
+
+@each_kind
+@pytest.mark.parametrize("scale", [0.0, -0.5, 1e-29])
+@interpreted
+def test_any_scale_with_a_bias(scale, kind):
+    check_case(Case(fv.Window(20, 5), 1, 1, 1, 40, 40), torch.float16, scale=scale, bias=make_bias(kind, 1, 40, 40))
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.5, 1e-60, 30.0])
@@ -105,15 +221,15 @@ def test_nan_at_padded_tokens_reaches_nothing(route):
     assert not any(gradient.masked_select(padded).any() for gradient in dirty[2:])
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("route", "has_table"), [*[(route, False) for route in ROUTES], ("listed", True)])
 @interpreted
-def test_dropout_is_that_of_the_cpu_back_end(route):
-    inputs = [torch.randn(2, heads, 150, 8).half() for heads in (2, 1, 1)]
+def test_dropout_is_that_of_the_cpu_back_end(route, has_table):
+    inputs = [torch.randn(2, heads, 150, 8).half() for heads in (2, 1, 1)] + [torch.randn(2, 41).half()] * has_table
     upstream = [torch.randn(2, 2, 150, 8).half()]
 
-    def attend(q, k, v):
+    def attend(q, k, v, *table):
         torch.manual_seed(1)
-        return (fv.attention(q, k, v, ROUTES[route], dropout_p=0.3),)
+        return (fv.attention(q, k, v, ROUTES[route], bias=fv.RelativeBias(*table) if table else None, dropout_p=0.3),)
 
     found = results(attend, inputs, upstream)
     with mock.patch.object(kernels, "backend_for", lambda device: kernels.cpu):
@@ -151,6 +267,12 @@ def test_offsets_beyond_32_bits(strides):
     x = memory.as_strided((3, 3, 3, 8), (*strides, 1)).copy_(torch.randn(3, 3, 3, 8))
     copy, pattern = x.contiguous(), fv.Window(1, 1)
     assert torch.equal(fv.attention(x, x, x, pattern), fv.attention(copy, copy, copy, pattern))
+    for bias in (x[..., :3], x[..., :3].mT):
+        found, expected = (
+            results(lambda q, bias: (fv.attention(q, q, q, pattern, bias=bias),), [copy, one], [copy])
+            for one in (bias, bias.contiguous())
+        )
+        assert all(map(torch.equal, found, expected))
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -68,7 +68,6 @@ def prepare(interprets):
     kernels.backend_for = lambda device: backend
     backend.settings.is_hopper = lambda device: Driver.architecture == 90
     if interprets:
-        torch.use_deterministic_algorithms(True)
         # NumPy reports the infinities and NaN that the kernels compute and then discard.
         warnings.filterwarnings("ignore", category=RuntimeWarning)
     else:
@@ -79,5 +78,7 @@ def prepare(interprets):
 def _run(module, name, parameters):
     Driver.architecture = 90
     torch.set_float32_matmul_precision("highest")
+    # This is what fills uninitialised memory with NaN.
+    torch.use_deterministic_algorithms(os.environ["TRITON_INTERPRET"] == "1")
     torch.manual_seed(0)
     getattr(importlib.import_module(module), name).__wrapped__(**parameters)

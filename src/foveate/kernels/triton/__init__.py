@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 from foveate.kernels.scoring import Scoring
 from foveate.kernels.tensors import empty_like
 from foveate.kernels.triton import kernels
+from foveate.kernels.triton.bias_gradient import Gradient, add_gradient
+from foveate.kernels.triton.biases import bias_of, transposed
 from foveate.kernels.triton.kernels import Statistics
 from foveate.kernels.triton.launcher import launch
 from foveate.kernels.triton.scores import score_of
@@ -22,7 +24,7 @@ NEEDS_TRANSPOSED = True
 
 def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tuple[Tensor, Tensor]:
     out, lse = empty_like(q, v.shape[3], _carried(q.dtype, plan)), q.new_empty(q.shape[:3], dtype=torch.float32)
-    _run(kernels.forward, plan.passes, (q, k, v, out), Statistics(lse), scoring)
+    _run(kernels.forward, plan.passes, (q, k, v, out), Statistics(lse), score_of(scoring), bias_of(scoring.bias))
     return out.to(q.dtype), lse
 
 
@@ -41,14 +43,17 @@ def backward(
     d_q, d_k, d_v = (empty_like(x, x.shape[3], _carried(q.dtype, plan)) for x in (q, k, v))
     shifts = lse.new_empty(*lse.shape, 2)
     statistics = Statistics(lse.contiguous(), None if d_lse is None else d_lse.contiguous(), shifts)
-    _run(kernels.query_gradient, plan.passes, (q, k, v, out, d_out, d_q), statistics, scoring)
-    _run(
-        kernels.key_value_gradient,
-        plan.transposed,
-        (q, k, v, d_out, d_k, d_v),
-        Statistics(None, shifts=shifts),
-        scoring,
-    )
+    score, bias = score_of(scoring), bias_of(scoring.bias)
+
+    def to_queries(gradient: Gradient) -> None:
+        _run(kernels.query_gradient, plan.passes, (q, k, v, out, d_out, d_q), gradient, statistics, score, bias)
+
+    if d_bias is None:
+        to_queries(Gradient())
+    else:
+        add_gradient(d_bias, plan.shape, to_queries)
+    statistics = Statistics(None, shifts=shifts)
+    _run(kernels.key_value_gradient, plan.transposed, (q, k, v, d_out, d_k, d_v), statistics, score, transposed(bias))
     return d_q.to(q.dtype), d_k.to(q.dtype), d_v.to(q.dtype), shifts[..., 1]
 
 
@@ -77,15 +82,13 @@ def _carried(dtype: torch.dtype, plan: Plan) -> torch.dtype:
     return dtype if len(plan.passes) <= 2 else torch.float32
 
 
-def _run(
-    kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], statistics: Statistics, scoring: Scoring
-) -> None:
+def _run(kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], *options: tuple[Any, ...]) -> None:
     q, _, v = tensors[:3]
     (batch, heads, rows, size), (_, kv_heads, columns, value_size) = q.shape, v.shape
     group, device = heads // kv_heads, q.device
     if kernel is kernels.key_value_gradient:
         heads, rows, columns = kv_heads, columns, rows
-    shared = *map(vectors_of, tensors), statistics, score_of(scoring)
+    shared = *map(vectors_of, tensors), *options
     for number, one in enumerate(passes):
         tiling = tiling_for(kernel.__name__, one, size, value_size, group, q.dtype, device)
         arguments = *shared, Grid(batch, heads, rows, columns, number), route_of(one)

@@ -39,7 +39,9 @@ def _stand_in(fields: Any, name: str) -> Any:
     if isinstance(value, torch.Tensor):
         # Only `Vectors` promise an aligned pointer.
         return value if isinstance(fields, Vectors) else torch.empty(2, dtype=value.dtype, device="cpu")[1:]
+    if value is None:
+        return None
     annotation = type(fields).__annotations__[name]
     if isinstance(annotation, tl.dtype):
         return 2**32 + 3 if annotation == tl.int64 else 3
-    return None if value is None else float(value)
+    return float(value)

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate.kernels import scoring
+from foveate.kernels.triton.biases import Bias, Lookup, biased
 
 LOG2_E = tl.constexpr(scoring.LOG2_E)
 
@@ -20,8 +21,9 @@ class Score(NamedTuple):
 
     scale: float
     unit: float
-    cap_scale: float | None  # a logit is `tanh(cap_scale * q·k)`,
-    plain_scale: float | None  # or `plain_scale * q·k`, or else `q·k`
+    cap_scale: float | None  # a logit is `q·k`, or `tanh(cap_scale * q·k)`,
+    plain_scale: float | None  # times this,
+    bias_scale: float | None  # plus the bias times this
     sink_logits: Tensor | None
     seed: Tensor | None
     dropout_threshold: tl.int32
@@ -38,14 +40,16 @@ class Pairs(NamedTuple):
 
 
 def score_of(options: scoring.Scoring) -> Score:
-    scale, softcap = options.scale, options.softcap
-    unit, cap_scale, plain_scale = scale, None, None
-    if softcap is not None:
-        unit, cap_scale = softcap, scale / softcap
-    elif scale < 1e-30:  # not positive in float32
-        unit, plain_scale = 1.0, scale
+    scale, softcap, bias = options.scale, options.softcap, options.bias
+    unit, cap_scale = (scale, None) if softcap is None else (softcap, scale / softcap)
+    unit, plain_scale = unit * scoring.LOG2_E, None
+    # The unit must be positive in float32, and a bias divided by it must be finite. A tensor may be a mask of huge
+    # numbers, which cancel against their peak only if they are not scaled after it is taken.
+    if unit < (1e-30 if bias is None else 1e-10) or (bias is not None and bias.keys is None):
+        unit, plain_scale = 1.0, unit
+    bias_scale = None if bias is None else scoring.LOG2_E / unit
     dropout = options.seed, options.dropout_threshold, options.dropout_gain
-    return Score(scale, unit * scoring.LOG2_E, cap_scale, plain_scale, options.sink_logits, *dropout)
+    return Score(scale, unit, cap_scale, plain_scale, bias_scale, options.sink_logits, *dropout)
 
 
 @triton.jit
@@ -54,15 +58,16 @@ def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, TILING: tl.cons
 
 
 @triton.jit
-def logits_of(products: tl.tensor, score: Score) -> Any:
-    """The logits for products `q·k`, and the slope of the soft cap at each."""
+def logits_of(products: tl.tensor, score: Score, bias: Bias, lookup: Lookup) -> Any:
+    """The logits for products `q·k`, a level in base 2 that all their scores are raised by, and the soft cap's slope."""
     logits, slope = products, 1.0
     if score.cap_scale is not None:
         logits = _tanh(products * score.cap_scale)
         slope = 1.0 - logits * logits
-    elif score.plain_scale is not None:
-        logits = products * score.plain_scale
-    return logits, slope
+    if score.plain_scale is not None:
+        logits *= score.plain_scale
+    logits, level = biased(logits, score.bias_scale, bias, lookup)
+    return logits, level * LOG2_E, slope
 
 
 @triton.jit
@@ -77,12 +82,22 @@ def dropped(weights: tl.tensor, score: Score, pairs: Pairs) -> tl.tensor:
 
 @triton.jit
 def differentiate(
-    products: tl.tensor, d_weights: tl.tensor, lse: tl.tensor, delta: tl.tensor, score: Score, pairs: Pairs
-) -> Any:
-    """The weights that the forward pass gave the values, and the gradient of `scale * q·k`. `lse` is in base 2."""
-    logits, slope = logits_of(products, score)
-    weights = tl.exp2(logits * score.unit - lse)
-    return dropped(weights, score, pairs), weights * (dropped(d_weights, score, pairs) - delta) * slope
+    products: tl.tensor, d_weights: tl.tensor, lse: tl.tensor, delta: tl.tensor, score: Score, pairs: Pairs,
+    bias: Bias, lookup: Lookup,
+) -> Any:  # fmt: skip
+    """The weights that the forward pass gave the values, and the gradients of the scores and of `scale * q·k`.
+
+    `lse` is in base 2.
+    """
+    logits, level, slope = logits_of(products, score, bias, lookup)
+    exponents = logits * score.unit - (lse - level)
+    if bias.tensor is not None:
+        # Where a row's entries are all huge, the rounding of its lse alone could overflow a weight.
+        exponents = tl.where(exponents > 0, 0.0, exponents)
+    weights = tl.exp2(exponents)
+    kept = dropped(weights, score, pairs)
+    d_scores = weights * (dropped(d_weights, score, pairs) - delta)
+    return kept, d_scores, d_scores * slope
 
 
 @triton.jit

@@ -51,15 +51,15 @@ class Visit(NamedTuple):
 
 def route_of(one: planning.Pass) -> Route:
     if isinstance(one, planning.RangePass):
-        bounds, stride = _strided(one.bounds)
-        return Route(*_strided(one.rows), *_strided(one.columns), stride, bounds, one.bounds.shape[1])
-    spans, stride = _strided(one.spans)
+        bounds, stride = strided(one.bounds)
+        return Route(*strided(one.rows), *strided(one.columns), stride, bounds, one.bounds.shape[1])
+    spans, stride = strided(one.spans)
     _, heads, tiles, _ = one.spans.shape
     head_stride = 4 * tiles if heads > 1 else 0
-    return Route(*_strided(one.rows), one.columns, 0, stride, None, 0, spans, head_stride, one.visits, one.bits)
+    return Route(*strided(one.rows), one.columns, 0, stride, None, 0, spans, head_stride, one.visits, one.bits)
 
 
-def _strided(x: Tensor | None) -> tuple[Tensor | None, int]:
+def strided(x: Tensor | None) -> tuple[Tensor | None, int]:
     """`x`, and its stride between sequences."""
     if x is None:
         return None, 0
