@@ -1,4 +1,7 @@
-"""A layer on foveate beside transformers' Longformer and BigBird, on the CPU: `python benchmarks/originals.py`."""
+"""A layer on foveate beside transformers' Longformer and BigBird, on the CPU: `python benchmarks/originals.py`.
+
+transformers' BigBird fills in a dense matrix of weights, so it needs 15 GiB of memory at 16,384 tokens.
+"""
 
 import argparse
 from collections.abc import Callable
@@ -58,21 +61,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=16384, help="a multiple of 512")
     parser.add_argument("--only", choices=["longformer", "bigbird"])
+    parser.add_argument("--backward", action="store_true", help="run the backward pass too")
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     print(environment(CPU))
     x = torch.randn(1, options.tokens, WIDTH, requires_grad=True)
     for build in [build for build in (longformer, bigbird) if options.only in (None, build.__name__)]:
         layer, *runs = build(options.tokens)
-        for name, trains in [("forward", False), ("forward and backward", True)]:
-            calls = [partial(step, layer, run, x, trains) for run in runs]
-            # Measuring the memory warms up as well.
-            own_size, size = (peak_bytes(call, CPU) / 2**20 for call in calls)
-            own_time, time = (median_seconds(call, CPU) for call in calls)
-            print(
-                f"{build.__name__:10} {name:20}  transformers {own_time:5.2f} s {own_size:6,.0f} MiB  foveate "
-                f"{time:5.2f} s {size:4,.0f} MiB  {own_time / time:.1f}× as fast, {size / own_size:.2f} of the memory",
-                flush=True,
-            )
+        calls = [partial(step, layer, run, x, options.backward) for run in runs]
+        # Measuring the memory warms up as well.
+        own_size, size = (peak_bytes(call, CPU) / 2**20 for call in calls)
+        own_time, time = (median_seconds(call, CPU, repeats=options.repeats) for call in calls)
+        print(
+            f"{build.__name__:10}  transformers {own_time:5.2f} s {own_size:6,.0f} MiB  foveate {time:5.2f} s "
+            f"{size:4,.0f} MiB  {own_time / time:.1f}× as fast, in {size / own_size:.3f} of the memory"
+        )
 
 
 if __name__ == "__main__":

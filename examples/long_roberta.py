@@ -40,7 +40,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--model", default="FacebookAI/roberta-base")
     parser.add_argument("--length", type=int, default=4096, help="tokens in a stretched pass")
-    parser.add_argument("--passes", type=int, default=4, help="how many such passes of the text to read")
+    parser.add_argument("--passes", type=int, default=3, help="how many such passes of the text to read")
     options = parser.parse_args(arguments)
 
     tokenizer, model = AutoTokenizer.from_pretrained(options.model), AutoModelForMaskedLM.from_pretrained(options.model)

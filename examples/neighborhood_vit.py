@@ -16,7 +16,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("image")
     parser.add_argument("--model", default="google/vit-base-patch16-224")
-    parser.add_argument("--pixels", type=int, default=448, help="the side to which the image is scaled")
+    parser.add_argument("--pixels", type=int, default=672, help="the side to which the image is scaled")
     parser.add_argument("--window", type=int, default=13, help="the side of a neighbourhood, in patches")
     options = parser.parse_args(arguments)
 

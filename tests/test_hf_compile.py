@@ -78,3 +78,12 @@ def test_an_overlay_follows_its_tensor():
     for stride in (3, 5):
         marked = torch.arange(12) % stride == 0
         assert_same(compiled(marked), logits(marked))
+
+
+@torch.no_grad()
+def test_one_graph_takes_a_float_mask_whatever_it_holds():
+    model, ids = fv.hf.apply(build("llama", num_hidden_layers=1)), tokens(1, 12)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    hiding = torch.where(fv.Causal().mask(12, 12), 0.0, -torch.inf)[None, None]
+    for mask in (hiding, hiding + torch.randn(12, 12)):
+        assert_same(*(run(ids, attention_mask=mask, use_cache=False).logits for run in (compiled, model)))

@@ -14,7 +14,7 @@ from foveate.hf import buckets
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask, from_argument
 from foveate.hf.recording import Call, record
-from foveate.kernels import Scoring
+from foveate.kernels.scoring import Bias, Scoring
 from foveate.patterns import Pattern, Rule
 from foveate.planning import Packing
 
@@ -45,23 +45,24 @@ def attend(
         mask = from_argument(mask, q, k, causal, arguments.get("sliding_window"))
     if mask.spare:
         k, v = k[:, :, : -mask.spare], v[:, :, : -mask.spare]
-    if (bias := _bias(buckets.received(module, position_bias), mask)) is not None:
-        # A model's bias goes by slot, whatever the padding.
-        slots = Packing(first_query=mask.first_query if mask.first_query is None else mask.first_query.to(q.device))
-        scoring = scoring._replace(bias=checked_bias(bias, q, k, slots))
+    bias = _bias(buckets.received(module, position_bias), mask, q, k)
     method = checked_pattern(getattr(module, "foveate_method", None))
     # A rule made within a graph holds that graph's tensors, which the planner cannot reach.
     run = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, method) else _run
-    return run(module, q, k, v, mask, method, scoring, arguments).transpose(1, 2).contiguous(), None
+    return run(module, q, k, v, mask, method, scoring, bias, arguments).transpose(1, 2).contiguous(), None
 
 
-def _bias(position_bias: RelativeBias | Tensor | None, mask: ModelMask) -> RelativeBias | Tensor | None:
+def _bias(bias: RelativeBias | Tensor | None, mask: ModelMask, q: Tensor, k: Tensor) -> Bias | None:
     """The layer's own bias, with that in its mask. A table comes only with a mask that holds none."""
-    if not isinstance(position_bias, Tensor):
-        return mask.bias if position_bias is None else position_bias
-    if mask.spare:
-        position_bias = position_bias[..., : mask.kv_len]
-    return position_bias if mask.bias is None else position_bias + mask.bias
+    if isinstance(bias, Tensor) and mask.spare:
+        bias = bias[..., : mask.kv_len]
+    if mask.bias is not None:
+        bias = bias + mask.bias if isinstance(bias, Tensor) else mask.bias
+    if bias is None:
+        return None
+    # It goes by slot, whatever the padding.
+    first_query = None if mask.first_query is None else mask.first_query.to(q.device)
+    return checked_bias(bias, q, k, Packing(first_query=first_query))
 
 
 def _run(
@@ -72,13 +73,14 @@ def _run(
     mask: ModelMask,
     method: Pattern,
     scoring: Scoring,
+    bias: Bias | None,
     arguments: dict[str, Any],
 ) -> Tensor:
     pattern, packing, plans = layout_for(mask, method, q, k, arguments)
-    shapes, bias_shape, kept = (q.shape, k.shape, v.shape), None, scoring
-    if scoring.bias is not None:
-        bias_shape, kept = scoring.bias.values.shape, scoring._replace(bias=None)
-    record(module, Call(shapes, bias_shape, q.dtype, q.device, pattern, packing, kept, mask.causal, mask.first_query))
+    shapes = q.shape, k.shape, v.shape, None if bias is None else bias.values.shape
+    record(module, Call(shapes, q.dtype, q.device, pattern, packing, scoring, mask.causal, mask.first_query))
+    if bias is not None:
+        scoring = scoring._replace(bias=bias)
     return engine.attend(q, k, v, pattern, packing, scoring, needs_lse=False, plans=plans)[0]
 
 

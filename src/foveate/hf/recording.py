@@ -15,13 +15,12 @@ from foveate.planning import Packing
 
 
 class Call(NamedTuple):
-    shapes: tuple[torch.Size, torch.Size, torch.Size]  # of q, k and v
-    bias_shape: torch.Size | None  # a bias is an activation too, so `scoring` holds none
+    shapes: tuple[torch.Size, torch.Size, torch.Size, torch.Size | None]  # of q, k, v and the bias
     dtype: torch.dtype
     device: torch.device
     pattern: Pattern
     packing: Packing
-    scoring: Scoring
+    scoring: Scoring  # without the bias, which is an activation too
     causal: bool
     first_query: Tensor | None
 
@@ -38,8 +37,8 @@ class Call(NamedTuple):
 
     def computed_pairs(self) -> int:
         blank = torch.empty((), dtype=self.dtype, device=self.device)
-        q, k, v = (blank.expand(shape) for shape in self.shapes)
-        scoring = self.scoring._replace(bias=None if self.bias_shape is None else Bias(blank.expand(self.bias_shape)))
+        q, k, v = (blank.expand(shape) for shape in self.shapes[:3])
+        scoring = self.scoring._replace(bias=None if self.shapes[3] is None else Bias(blank.expand(self.shapes[3])))
         if vendor.serves(q, k, v, self.pattern, self.packing, scoring):
             return self.dense_pairs()
         plan = passes.plan(q, k, self.pattern, self.packing, False)
