@@ -1,5 +1,6 @@
 """What the Triton kernels compile to, through the launcher and with no GPU."""
 
+import math
 import random
 import re
 import subprocess
@@ -9,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from triton_processes import Driver, compiled
+from triton_processes import Driver, compiled, make_bias
 
 import foveate as fv
 
@@ -105,6 +106,45 @@ def test_all_options_compile_and_fit(architecture, route, dtype, size, value_siz
     for kernel in kernels_for(route, dtype, size, value_size, **options):
         assert str(0x297A2D39) in kernel.asm["ptx"]  # the multiplier of dropout's hash
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "route", "size", "kind"),
+    [
+        (90, "ranges", 128, "slopes"),
+        (90, "ranges", 64, "table"),
+        (80, "gathered", 32, "table"),
+        (80, "listed", 64, "tensor"),
+    ],
+)
+@compiled
+def test_inner_loops_with_a_bias(architecture, route, size, kind):
+    Driver.architecture = architecture
+    for kernel in kernels_for(route, torch.float16, size, bias=make_bias(kind, 2, 99, 99)):
+        spilled, loop = disassemble(kernel)
+        # Beside two large accumulators, the codes push more of the keys' kernel into the stack.
+        assert spilled <= (320 if size == 128 else 256)
+        # Codes arrive ahead of their use, like vectors. Only the entries of a bias are loaded on the spot.
+        assert re.search(r"LDGSTS\S*\.128", loop)
+        assert not re.search(r"LDG\.(?!\S*CONSTANT)", loop)
+        assert kind != "slopes" or loop.count("LDG.") <= 1
+        assert "I2F" not in loop
+        # No tile passes through shared memory: only the word by which warps agree on a visit's reach in a table.
+        assert len(re.findall(r"\bSTS", loop)) <= (2 if kind == "table" else 0)
+        assert architecture == 80 or loop.count("HGMMA") >= 2 * loop.count("WARPGROUP.ARRIVE") > 0
+        assert bool(re.search(r"\bREDG?\.", loop)) == (kernel.name == "query_gradient" and kind != "slopes")
+
+
+@compiled
+def test_new_tables_and_grids_compile_nothing_and_add_integers_when_deterministic():
+    torch.use_deterministic_algorithms(True)
+    with compilations() as found:
+        for batch, heads, grid, reach in [(1, 1, (1,), 0), (2, 3, (33,), 8), (16, 2, (4, 4), 1), (1, 16, (2, 3, 5), 2)]:
+            q = torch.ones(batch, heads, math.prod(grid), 16, dtype=torch.float16)
+            table = torch.ones(heads, *[2 * reach + 1] * len(grid), requires_grad=True)
+            train(fv.Window(5, 5), q, q, q, bias=fv.RelativeBias(table, grid))
+    assert [kernel.name for kernel in found] == ["forward", "query_gradient", "query_gradient", "key_value_gradient"]
+    assert set(re.findall(r"\b(?:atom|red)\.\S*add\.(\w+)", found[2].asm["ptx"])) == {"u64"}
 
 
 @compiled

@@ -4,7 +4,8 @@ import pytest
 import torch
 from checks import assert_as_accurate, check_case, results
 from oracle import dense_attention
-from strategies import Case
+from strategies import Case, draw_bias, draw_grid_case
+from triton_processes import make_bias
 
 import foveate as fv
 
@@ -64,6 +65,50 @@ def test_backward_pass_drops_what_the_forward_pass_dropped(pattern):
     )
     for versions in zip(found, plain, exact):
         assert_as_accurate(*versions)
+
+
+@pytest.fixture(params=[False, True], ids=["float sums", "deterministic"])
+def either_mode(request):
+    torch.use_deterministic_algorithms(request.param, warn_only=True)
+    yield request.param
+    torch.use_deterministic_algorithms(False)
+
+
+@each_route
+@pytest.mark.parametrize("kind", ["slopes", "table", "tensor"])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 64), (torch.float16, 128), (torch.float32, 32)])
+def test_every_bias(pattern, kind, dtype, size, either_mode):
+    case = Case(pattern, 2, 4, 2, 700, 700)
+    check_case(case, dtype, "cuda", size=size, bias=make_bias(kind, 4, 700, 700), sinks=True, d_lse=True)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_drawn_grid_and_bias(seed):
+    case, *grid = draw_grid_case(seed, 600)
+    check_case(case, torch.bfloat16, "cuda", size=32, bias=draw_bias(seed, case, *grid))
+
+
+def test_gradient_of_a_contended_table(either_mode):
+    """Thousands of programs add to each entry, and nothing waits for the device."""
+    *inputs, d_out = tensors(32, 3, 28 * 28, 32)
+    inputs.append(torch.randn(3, 13, 13, device="cuda"))
+
+    def attend(q, k, v, table):
+        return (fv.attention(q, k, v, fv.Swin((28, 28), 7, 3), bias=fv.RelativeBias(table, (28, 28))),)
+
+    first = results(attend, inputs, [d_out])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        runs = [results(attend, inputs, [d_out]) for _ in range(10)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    plain, exact = (
+        results(attend, [x.to("cpu", dtype) for x in inputs], [d_out])[-1] for dtype in (torch.bfloat16, torch.double)
+    )
+    for run in runs:
+        assert_equal(run[:-1], first[:-1])
+        assert_as_accurate(run[-1].bfloat16(), plain, exact)
+        assert torch.equal(run[-1], first[-1]) or not either_mode
 
 
 def captured(function):

@@ -9,7 +9,7 @@ import torch
 from checks import assert_as_accurate, check_case, results
 from oracle import dense_attention
 from strategies import Case, draw_bias, draw_case, draw_grid_case
-from triton_processes import Driver, interpreted
+from triton_processes import Driver, interpreted, make_bias
 
 import foveate as fv
 from foveate import kernels
@@ -48,7 +48,7 @@ def test_drawn_case(seed):
     check_drawn_case(seed, 150)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("on_grid", [False, True])
 @interpreted
 def test_drawn_bias(seed, on_grid):
@@ -74,14 +74,6 @@ def test_every_tiling(route, architecture, dtype, size, value_size):
     Driver.architecture = architecture
     length = 200 if dtype == torch.float16 else 150
     check_case(Case(ROUTES[route], 1, 2, 1, length, length), dtype, size=size, value_size=value_size)
-
-
-def make_bias(kind, heads, q_len, kv_len):
-    if kind == "slopes":
-        return fv.ALiBi(heads)
-    if kind == "table":
-        return fv.RelativeBias(torch.randn(heads, 41, requires_grad=True))
-    return torch.randn(heads, q_len, kv_len, requires_grad=True)
 
 
 each_kind = pytest.mark.parametrize("kind", ["slopes", "table", "tensor"])

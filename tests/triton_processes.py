@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
+import foveate as fv
 from foveate import kernels
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
@@ -33,6 +34,14 @@ class Driver:
         from triton.backends.compiler import GPUTarget
 
         return GPUTarget("cuda", Driver.architecture, 32)
+
+
+def make_bias(kind, heads, q_len, kv_len):
+    if kind == "slopes":
+        return fv.ALiBi(heads)
+    if kind == "table":
+        return fv.RelativeBias(torch.randn(heads, 41, requires_grad=True))
+    return torch.randn(heads, q_len, kv_len, dtype=torch.float16, requires_grad=True)
 
 
 def interpreted(test):

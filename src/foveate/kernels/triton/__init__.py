@@ -10,7 +10,7 @@ from foveate.kernels.scoring import Scoring
 from foveate.kernels.tensors import empty_like
 from foveate.kernels.triton import kernels
 from foveate.kernels.triton.bias_gradient import Gradient, add_gradient
-from foveate.kernels.triton.biases import bias_of, transposed
+from foveate.kernels.triton.biases import Bias, bias_of, transposed
 from foveate.kernels.triton.kernels import Statistics
 from foveate.kernels.triton.launcher import launch
 from foveate.kernels.triton.scores import score_of
@@ -24,7 +24,7 @@ NEEDS_TRANSPOSED = True
 
 def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tuple[Tensor, Tensor]:
     out, lse = empty_like(q, v.shape[3], _carried(q.dtype, plan)), q.new_empty(q.shape[:3], dtype=torch.float32)
-    _run(kernels.forward, plan.passes, (q, k, v, out), Statistics(lse), score_of(scoring), bias_of(scoring.bias))
+    _run(kernels.forward, plan.passes, (q, k, v, out), bias_of(scoring.bias), Statistics(lse), score_of(scoring))
     return out.to(q.dtype), lse
 
 
@@ -46,22 +46,22 @@ def backward(
     score, bias = score_of(scoring), bias_of(scoring.bias)
 
     def to_queries(gradient: Gradient) -> None:
-        _run(kernels.query_gradient, plan.passes, (q, k, v, out, d_out, d_q), gradient, statistics, score, bias)
+        _run(kernels.query_gradient, plan.passes, (q, k, v, out, d_out, d_q), bias, gradient, statistics, score)
 
     if d_bias is None:
         to_queries(Gradient())
     else:
         add_gradient(d_bias, plan.shape, to_queries)
     statistics = Statistics(None, shifts=shifts)
-    _run(kernels.key_value_gradient, plan.transposed, (q, k, v, d_out, d_k, d_v), statistics, score, transposed(bias))
+    _run(kernels.key_value_gradient, plan.transposed, (q, k, v, d_out, d_k, d_v), transposed(bias), statistics, score)
     return d_q.to(q.dtype), d_k.to(q.dtype), d_v.to(q.dtype), shifts[..., 1]
 
 
 def computed_pairs(q: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> int:
     batch, heads, q_len, _ = plan.shape
-    total = 0
+    total, has_bias = 0, scoring.bias is not None
     for one in plan.passes:
-        height, width = tiling_for("forward", one, q.shape[3], v.shape[3], 1, q.dtype, q.device)[:2]
+        height, width = tiling_for("forward", one, q.shape[3], v.shape[3], 1, has_bias, q.dtype, q.device)[:2]
         if isinstance(one, ListedPass):
             columns = (one.spans[..., 2] - one.spans[..., 0]) * TILE
             columns = columns.repeat_interleave(TILE // height, 2)[..., : -(-q_len // height)]
@@ -82,14 +82,16 @@ def _carried(dtype: torch.dtype, plan: Plan) -> torch.dtype:
     return dtype if len(plan.passes) <= 2 else torch.float32
 
 
-def _run(kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], *options: tuple[Any, ...]) -> None:
+def _run(kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], bias: Bias, *options: tuple[Any, ...]) -> None:
     q, _, v = tensors[:3]
     (batch, heads, rows, size), (_, kv_heads, columns, value_size) = q.shape, v.shape
     group, device = heads // kv_heads, q.device
     if kernel is kernels.key_value_gradient:
         heads, rows, columns = kv_heads, columns, rows
-    shared = *map(vectors_of, tensors), *options
+    shared = *map(vectors_of, tensors), bias, *options
     for number, one in enumerate(passes):
-        tiling = tiling_for(kernel.__name__, one, size, value_size, group, q.dtype, device)
+        tiling = tiling_for(
+            kernel.__name__, one, size, value_size, group, bias.head_stride is not None, q.dtype, device
+        )
         arguments = *shared, Grid(batch, heads, rows, columns, number), route_of(one)
         launch(kernel, batch * heads * -(-rows // tiling.height), arguments, tiling, device)

@@ -38,8 +38,8 @@ def add_gradient(d_bias: Tensor, shape: Shape, run: Callable[[Gradient], None]) 
     layout = copies, d_bias.numel(), *(broadcast_strides(d_bias) if d_bias.ndim == 4 else ())
     if is_shared and torch.are_deterministic_algorithms_enabled():
         # Sums of integers do not depend on their order. A first run finds a bound on them all, and so the finest
-        # scale that cannot overflow. A bound that is not finite makes the gradient NaN, but never the scale: the zeros of
-        # hidden pairs must stay zero, since their addresses lie outside the table.
+        # scale that cannot overflow. A bound that is not finite makes the gradient NaN, but never the scale: the zeros
+        # of hidden pairs must stay zero, since their addresses may lie outside the table.
         magnitudes, sums = d_bias.new_zeros(shape[:3]), d_bias.new_zeros(copies, *d_bias.shape, dtype=torch.int64)
         run(Gradient(magnitudes=magnitudes))
         scale = torch.exp2(62 - magnitudes.sum().log2().ceil().clamp(min=-64)).nan_to_num(0)
@@ -54,9 +54,7 @@ def add_gradient(d_bias: Tensor, shape: Shape, run: Callable[[Gradient], None]) 
 
 
 @triton.jit
-def collect(
-    held: tl.tuple, d_scores: tl.tensor, gradient: Gradient, bias: Bias, lookup: Lookup, pairs: Pairs
-) -> Any:
+def collect(held: tl.tuple, d_scores: tl.tensor, gradient: Gradient, bias: Bias, lookup: Lookup, pairs: Pairs) -> Any:
     """Add a visit's gradients, which are zero at hidden pairs, but for three sums that each row holds until `deposit`.
 
     Those are its magnitude, and the gradients of its pairs beyond either end of a table, which would all meet there.

@@ -27,7 +27,7 @@ class Statistics(NamedTuple):
 @triton.jit
 def forward(
     Q: Vectors, K: Vectors, V: Vectors, Out: Vectors,
-    statistics: Statistics, score: Score, bias: Bias, grid: Grid, route: Route, TILING: tl.constexpr,
+    bias: Bias, statistics: Statistics, score: Score, grid: Grid, route: Route, TILING: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence, head, top, rows, exists = locate(grid, route, TILING.height, True)
     q = load(Q, sequence, head, rows, TILING.size)
@@ -63,7 +63,7 @@ def _attend(state: tl.tuple, context: tl.tuple, visit: Visit, TILING: tl.constex
     k = load(K, sequence, visit.head // TILING.group, visit.columns, TILING.size)
     lookup = look_up(bias, bias_rows, visit)
     logits, level, _ = logits_of(product(q, tl.trans(k), None, TILING), score, bias, lookup)
-    logits = hide(logits, visit, float("-inf"))
+    logits = hide(logits, visit, float("-inf"), bias.table is not None)
     highest = tl.max(logits, 1) * score.unit
     new_peak = tl.maximum(peak, highest if bias.table is None else highest + level)
     weights, shrink = tl.exp2(logits * score.unit - (new_peak - level)[:, None]), tl.exp2(peak - new_peak)
@@ -75,8 +75,8 @@ def _attend(state: tl.tuple, context: tl.tuple, visit: Visit, TILING: tl.constex
 
 @triton.jit
 def query_gradient(
-    Q: Vectors, K: Vectors, V: Vectors, Out: Vectors, DOut: Vectors, DQ: Vectors, gradient: Gradient,
-    statistics: Statistics, score: Score, bias: Bias, grid: Grid, route: Route, TILING: tl.constexpr,
+    Q: Vectors, K: Vectors, V: Vectors, Out: Vectors, DOut: Vectors, DQ: Vectors, bias: Bias,
+    gradient: Gradient, statistics: Statistics, score: Score, grid: Grid, route: Route, TILING: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first pass also stores the `shifts`, for the later ones and for `key_value_gradient`."""
     sequence, head, top, rows, exists = locate(grid, route, TILING.height, True)
@@ -113,7 +113,7 @@ def _add_to_queries(state: tl.tuple, context: tl.tuple, visit: Visit, TILING: tl
     products, d_weights = product(q, tl.trans(k), None, TILING), product(d_out, tl.trans(v), None, TILING)
     pairs = Pairs(sequence, visit.head, rows[:, None], visit.columns[None, :])
     _, d_scores, d_dots = differentiate(products, d_weights, lse[:, None], delta[:, None], score, pairs, bias, lookup)
-    d_dots = hide(d_dots, visit, 0.0)
+    d_dots = hide(d_dots, visit, 0.0, bias.table is not None)
     d_scores = d_dots if score.cap_scale is None else hide(d_scores, visit, 0.0)
     held = collect(held, d_scores, gradient, bias, lookup, pairs)
     return product(d_dots, k, d_q, TILING), held
@@ -122,7 +122,7 @@ def _add_to_queries(state: tl.tuple, context: tl.tuple, visit: Visit, TILING: tl
 @triton.jit
 def key_value_gradient(
     Q: Vectors, K: Vectors, V: Vectors, DOut: Vectors, DK: Vectors, DV: Vectors,
-    statistics: Statistics, score: Score, bias: Bias, grid: Grid, route: Route, TILING: tl.constexpr,
+    bias: Bias, statistics: Statistics, score: Score, grid: Grid, route: Route, TILING: tl.constexpr,
 ) -> None:  # fmt: skip
     """On a transposed pass: rows are keys, and columns are the queries of every head in their group."""
     sequence, head, top, rows, exists = locate(grid, route, TILING.height, False)

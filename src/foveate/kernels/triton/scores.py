@@ -59,7 +59,7 @@ def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, TILING: tl.cons
 
 @triton.jit
 def logits_of(products: tl.tensor, score: Score, bias: Bias, lookup: Lookup) -> Any:
-    """The logits for products `q·k`, a level in base 2 that all their scores are raised by, and the soft cap's slope."""
+    """The logits for products `q·k`, a level in base 2 that is added to all their scores, and the cap's slope."""
     logits, slope = products, 1.0
     if score.cap_scale is not None:
         logits = _tanh(products * score.cap_scale)

@@ -53,11 +53,12 @@ _FLOAT32 = [
 
 
 def tiling_for(
-    kernel: str, one: Pass, size: int, value_size: int, group: int, dtype: torch.dtype, device: torch.device
-) -> Tiling:
+    kernel: str, one: Pass, size: int, value_size: int, group: int, has_bias: bool, dtype: torch.dtype,
+    device: torch.device,
+) -> Tiling:  # fmt: skip
     tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     listed, gathers = isinstance(one, ListedPass), one.columns is not None
-    return _tiling(kernel, listed, gathers, size, value_size, group, dtype, tf32, is_hopper(device))
+    return _tiling(kernel, listed, gathers, has_bias, size, value_size, group, dtype, tf32, is_hopper(device))
 
 
 @cache
@@ -67,11 +68,13 @@ def is_hopper(device: torch.device) -> bool:
 
 @cache
 def _tiling(
-    kernel: str, listed: bool, gathers: bool, size: int, value_size: int, group: int, dtype: torch.dtype, tf32: bool,
-    hopper: bool,
+    kernel: str, listed: bool, gathers: bool, has_bias: bool, size: int, value_size: int, group: int,
+    dtype: torch.dtype, tf32: bool, hopper: bool,
 ) -> Tiling:  # fmt: skip
     table = _FLOAT32 if dtype == torch.float32 else _HOPPER if hopper else _AMPERE
     choices = (row[_KERNELS.index(kernel)] for most, row in table if max(size, value_size) <= most)
-    height, width, warps, stages = next(choice for choice in choices if choice[0] <= TILE or not listed)
+    # On Ampere, the gradient of a bias spills a tall tile's registers.
+    is_short = listed or (has_bias and kernel == "query_gradient" and not hopper)
+    height, width, warps, stages = next(choice for choice in choices if choice[0] <= TILE or not is_short)
     # Triton divides its stages among the loads of a chain: a visit's place, its columns, their vectors.
     return Tiling(height, width, warps, 1 + (stages - 1) * (1 + gathers + listed), size, value_size, group, tf32)

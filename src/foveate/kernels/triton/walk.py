@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate import planning
+from foveate.kernels.triton.scattered import INTERPRETS
 
 TILE = tl.constexpr(planning.TILE)
 BAND = tl.constexpr(16)  # tiles of one head that start together
@@ -108,11 +109,14 @@ def walk(
 
 
 @triton.jit
-def hide(x: tl.tensor, visit: Visit, FILL: tl.constexpr) -> tl.tensor:
+def hide(x: tl.tensor, visit: Visit, FILL: tl.constexpr, AFTER_BRANCH: tl.constexpr = False) -> tl.tensor:
     """`FILL` in place of the pairs that a visit does not see. A full visit branches around the mask."""
     hidden = x
     if visit.is_partial:
         hidden = tl.where(visit.visible, x, FILL)
+        if AFTER_BRANCH and not INTERPRETS:
+            # An empty statement with a side effect. Without it, after another branch, LLVM masks every visit.
+            tl.inline_asm_elementwise("", "=r", [], tl.int32, is_pure=False, pack=1)
     # This choice compiles to nothing. It shows Triton that one product feeds the next, which it cannot see through a
     # branch; on Ampere it would then lay them out differently, and pass the tile through shared memory.
     return tl.where(visit.is_partial, hidden, x)
