@@ -135,6 +135,17 @@ def test_inner_loops_with_a_bias(architecture, route, size, kind):
         assert bool(re.search(r"\bREDG?\.", loop)) == (kernel.name == "query_gradient" and kind != "slopes")
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, None])
+@compiled
+def test_a_bias_compiles_and_fits_with_all_options(dtype):
+    """A tensor of each `dtype` on Hopper, or a table beside the tiles that take most of Ampere's shared memory."""
+    Driver.architecture, size = (90, 16) if dtype else (80, 128)
+    bias = torch.ones(99, dtype=dtype) if dtype else make_bias("table", 2, 99, 99)
+    options = {"softcap": 30.0, "sink_logits": torch.zeros(2), "dropout_p": 0.1, "bias": bias}
+    for kernel in kernels_for("gathered", torch.bfloat16, size, **options):
+        assert f"ld.global.nc.b{8 * (dtype or torch.float32).itemsize}" in kernel.asm["ptx"]
+
+
 @compiled
 def test_new_tables_and_grids_compile_nothing_and_add_integers_when_deterministic():
     torch.use_deterministic_algorithms(True)

@@ -33,7 +33,7 @@ class Gradient(NamedTuple):
 
 def add_gradient(d_bias: Tensor, shape: Shape, run: Callable[[Gradient], None]) -> None:
     """Add to `d_bias`, given a way to `run` the queries' kernel over every pass."""
-    is_shared = d_bias.shape != shape  # else each entry has one term
+    is_shared = tuple(d_bias.shape) != shape  # else each entry has one term
     copies = max(1, min(MOST_COPIES, MOST_COPIED_ENTRIES // max(d_bias.numel(), 1))) if is_shared else 1
     layout = copies, d_bias.numel(), *(broadcast_strides(d_bias) if d_bias.ndim == 4 else ())
     if is_shared and torch.are_deterministic_algorithms_enabled():
