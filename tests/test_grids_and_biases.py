@@ -122,3 +122,10 @@ def test_errors_give_both_sizes(make, message):
     q = torch.zeros(1, 2, 12, 4)
     with pytest.raises((TypeError, ValueError), match=message):
         fv.attention(q, q, q, **make())
+
+
+@pytest.mark.parametrize("q_len", [1, 20])
+def test_a_fixed_bias_that_hides_whole_rows(q_len, device):
+    bias = torch.randn(2, 4, q_len, 30)
+    bias[0, 1], bias[..., 5] = -torch.inf, -torch.inf
+    check_case(Case(fv.Full(), 2, 4, 2, q_len, 30), torch.float32, device, bias=bias, lse=False)

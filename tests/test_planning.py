@@ -42,6 +42,7 @@ def test_a_million_tokens_are_planned_in_under_100_megabytes(pattern, packed):
         fv.Window(128, 128, dilation=4),
         fv.Chunks(100),
         fv.longformer(512, list(range(5, 4096, 127))),
+        fv.longformer(128, [0]),
         fv.bigbird(),
         fv.sparse_transformer(64),
         fv.sparse_transformer(64, "fixed", 4),

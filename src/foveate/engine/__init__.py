@@ -28,7 +28,7 @@ def attend(
     if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1:
         q, k, v = map(passes.with_dense_features, (q, k, v))
     if not needs_lse and vendor.serves(q, k, v, pattern, packing, scoring):
-        return vendor.attend(q, k, v, pattern, scoring.scale), None
+        return vendor.attend(q, k, v, pattern, scoring), None
     if torch.compiler.is_compiling() or type(q) is not Tensor or q.is_meta:
         # Imported late, since it imports Dynamo.
         from foveate.engine import operators

@@ -16,7 +16,9 @@ def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, 
     # SDPA aligns a causal mask with the first key, not the last.
     if not (type(pattern) is Full or (type(pattern) is Causal and q_len in (1, kv_len))):
         return False
-    if any([part is not None for part in (*packing, scoring.softcap, *scoring[3:])]):  # noqa: C419
+    if any([part is not None for part in (*packing, scoring.softcap, scoring.sink_logits, scoring.seed)]):  # noqa: C419
+        return False
+    if scoring.bias is not None and not (type(pattern) is Full and _takes_as_mask(scoring.bias.values, q, kv_len)):
         return False
     if size != v.shape[3] or q.numel() == 0 or kv_len == 0 or scoring.scale <= 0 or not _flash_is_enabled():
         return False
@@ -33,15 +35,23 @@ def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, 
     )
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float) -> Tensor:
-    batch, heads, q_len, size = q.shape
-    if q_len == 1 and q.is_cpu:
+def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring) -> Tensor:
+    (batch, heads, q_len, size), scale = q.shape, scoring.scale
+    mask = None if scoring.bias is None else scoring.bias.values.detach()
+    if q_len == 1 and q.is_cpu and mask is None:
         # A group's heads share one read of the keys.
         return scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, size), k, v, scale=scale).reshape(q.shape)
     # Under `torch.compile` a comparison of sizes is symbolic, and SDPA wants a plain bool.
     is_causal = True if type(pattern) is Causal and q_len > 1 else False  # noqa: SIM210
     is_grouped = True if heads != k.shape[1] else False  # noqa: SIM210
-    return scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, enable_gqa=is_grouped)
+    return scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=is_grouped)
+
+
+def _takes_as_mask(bias: Tensor, q: Tensor, kv_len: int) -> bool:
+    """The fused kernel gives a mask no gradient, and one of another form would be copied."""
+    is_fixed = not (bias.requires_grad and torch.is_grad_enabled())
+    has_rows = bias.ndim == 4 and bias.shape[3] == kv_len and bias.stride(3) == 1
+    return q.is_cpu and bias.dtype == q.dtype and is_fixed and has_rows
 
 
 def _is_outrun(q: Tensor, kv_len: int) -> bool:

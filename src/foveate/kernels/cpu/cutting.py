@@ -19,7 +19,7 @@ def cut(start: Tensor, stop: Tensor, length: int, heads: int, group: int, for_fu
 
     An empty range starts at `NEVER` and stops at 0.
     """
-    tops, are_alike = _segments(start.amin(0), stop.amax(0), length)
+    tops, are_alike = _segments(start, stop, length)
     sizes = _sizes(tops, start.shape[1])
     rows = tops + sizes * torch.tensor([[4], [5], [6]]) // 8
     start, stop = start[:, rows], stop[:, rows]
@@ -41,8 +41,9 @@ def cut(start: Tensor, stop: Tensor, length: int, heads: int, group: int, for_fu
     return tops, _sizes(tops, int(sizes.sum()))
 
 
-def _segments(first: Tensor, last: Tensor, length: int) -> tuple[Tensor, bool]:
+def _segments(start: Tensor, stop: Tensor, length: int) -> tuple[Tensor, bool]:
     """The rows that share no column with the row above, and whether those are evenly spaced within a sequence."""
+    first, last = start.amin(0), stop.amax(0)
     is_new = pad((first[1:] >= last[:-1]) | (last[1:] < last[:-1]), (1, 0))
     is_new[::length] = True
     tops = is_new.nonzero()[:, 0]
@@ -54,7 +55,10 @@ def _segments(first: Tensor, last: Tensor, length: int) -> tuple[Tensor, bool]:
     if not are_alike:
         # Heights that are multiples of 32 recur, and so does the code that is generated for them.
         tops = (tops + (-(tops % length) % 32).minimum(-tops % length)).unique_consecutive()
-    return tops[tops < len(first)], are_alike
+    # Rows that see far more than the last, as global ones do, would widen the tile above.
+    widths = (stop - start).clamp_(min=0).sum(0, dtype=torch.int32)
+    leaps = (pad(widths[1:] > 2 * widths[:-1] + 128, (1, 0)) & ~is_new).nonzero()[:, 0]
+    return torch.cat([tops[tops < len(first)], leaps]).unique(), are_alike
 
 
 def _sizes(tops: Tensor, end: int) -> Tensor:
