@@ -129,3 +129,14 @@ def test_a_fixed_bias_that_hides_whole_rows(q_len, device):
     bias = torch.randn(2, 4, q_len, 30)
     bias[0, 1], bias[..., 5] = -torch.inf, -torch.inf
     check_case(Case(fv.Full(), 2, 4, 2, q_len, 30), torch.float32, device, bias=bias, lse=False)
+
+
+@pytest.mark.parametrize("hidden", [-1e9, -3e38, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("length", [40, 600])
+def test_padding_hidden_by_a_huge_bias_spoils_no_gradient(length, hidden, device):
+    """As in the additive masks of older models, the padded rows are hidden whole."""
+    x, real = torch.randn(1, 2, length, 32, device=device, requires_grad=True), length - 7
+    bias = torch.full((length, length), hidden, device=device)
+    bias[:real, :real] = 0
+    outs = fv.attention(x, x, x, fv.Causal(), bias=bias)[:, :, :real], fv.attention(*[x[:, :, :real]] * 3, fv.Causal())
+    assert_close(*(torch.autograd.grad(out.sum(), x) for out in outs))

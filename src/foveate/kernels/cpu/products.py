@@ -45,7 +45,9 @@ def gradients(
     with _library(q):
         q, k, v, delta, lse, d_out = (_matrices(x, k) for x in (q, k, v, delta, lse, d_out))
         scores, slope = _scores(q, k, shapes[0][:3], step, scoring, bias, with_slope=True)
-        weights = kept = _weights(scores.sub_(lse, alpha=LOG2_E), bias)
+        scores.sub_((lse * LOG2_E).clamp_(min=torch.finfo(lse.dtype).min))
+        # A row with only huge negative biases has an lse too coarse to keep its weights below 1.
+        weights = kept = _weights(scores if bias is None else scores.clamp_(max=1), bias)
         d_weights = torch.bmm(d_out, v.mT)
         if scoring.seed is not None:
             gain = _dropout(step, scoring, lse.dtype).view_as(weights)
