@@ -146,6 +146,28 @@ def test_a_bias_compiles_and_fits_with_all_options(dtype):
         assert f"ld.global.nc.b{8 * (dtype or torch.float32).itemsize}" in kernel.asm["ptx"]
 
 
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "size"),
+    [(80, torch.float16, 256), (80, torch.float16, 64), (90, torch.float16, 128), (90, torch.float32, 128)],
+)
+@compiled
+def test_one_thread_adds_each_pairs_gradient(architecture, dtype, size):
+    """An instruction in PTX runs in every thread that holds its operands, and small tiles are held several times."""
+    from foveate.kernels import triton
+
+    Driver.architecture, q, launch, adds = architecture, torch.ones(1, 1, 99, size, dtype=dtype), triton.launch, []
+
+    def launch_queries(kernel, programs, arguments, tiling, device):
+        if kernel.__name__ == "query_gradient":
+            launch(kernel, programs, arguments, tiling, device)
+            adds.append(found[0].asm["ptx"].count("@p red.global") * 32 * tiling.warps / (tiling.height * tiling.width))
+
+    torch.set_float32_matmul_precision("high")
+    with mock.patch.object(triton, "launch", launch_queries), compilations() as found:
+        train(ROUTES["ranges"], q, q, q, bias=make_bias("table", 1, 99, 99))
+    assert adds == [1] or (adds == [0] and "tt.atomic_rmw" in found[0].asm["ttgir"])
+
+
 @compiled
 def test_new_tables_and_grids_compile_nothing_and_add_integers_when_deterministic():
     torch.use_deterministic_algorithms(True)

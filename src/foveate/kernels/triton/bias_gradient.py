@@ -54,7 +54,15 @@ def add_gradient(d_bias: Tensor, shape: Shape, run: Callable[[Gradient], None]) 
 
 
 @triton.jit
-def collect(held: tl.tuple, d_scores: tl.tensor, gradient: Gradient, bias: Bias, lookup: Lookup, pairs: Pairs) -> Any:
+def collect(
+    held: tl.tuple,
+    d_scores: tl.tensor,
+    gradient: Gradient,
+    bias: Bias,
+    lookup: Lookup,
+    pairs: Pairs,
+    TILING: tl.constexpr,
+) -> Any:
     """Add a visit's gradients, which are zero at hidden pairs, but for three sums that each row holds until `deposit`.
 
     Those are its magnitude, and the gradients of its pairs beyond either end of a table, which would all meet there.
@@ -66,12 +74,12 @@ def collect(held: tl.tuple, d_scores: tl.tensor, gradient: Gradient, bias: Bias,
         if bias.tensor is not None:
             plane = pairs.sequence * gradient.batch_stride + pairs.head * gradient.head_stride
             places = plane + pairs.queries * gradient.query_stride + pairs.keys * gradient.key_stride
-            add(_copy(gradient) + places, _terms(d_scores, gradient))
+            add(_copy(gradient) + places, _terms(d_scores, gradient), TILING)
         elif is_near(lookup):
             if lookup.reach == ACROSS:
                 d_scores, first = _hold(d_scores, lookup.columns < lookup.rows, first)
                 d_scores, last = _hold(d_scores, lookup.columns > lookup.rows + bias.last, last)
-            add(addresses_in(_copy(gradient) + lookup.plane, lookup), _terms(d_scores, gradient))
+            add(addresses_in(_copy(gradient) + lookup.plane, lookup), _terms(d_scores, gradient), TILING)
         else:
             total = tl.sum(d_scores, 1)
             first += tl.where(lookup.reach == BEFORE, total, 0.0)

@@ -115,7 +115,7 @@ def _add_to_queries(state: tl.tuple, context: tl.tuple, visit: Visit, TILING: tl
     _, d_scores, d_dots = differentiate(products, d_weights, lse[:, None], delta[:, None], score, pairs, bias, lookup)
     d_dots = hide(d_dots, visit, 0.0, bias.table is not None)
     d_scores = d_dots if score.cap_scale is None else hide(d_scores, visit, 0.0)
-    held = collect(held, d_scores, gradient, bias, lookup, pairs)
+    held = collect(held, d_scores, gradient, bias, lookup, pairs, TILING)
     return product(d_dots, k, d_q, TILING), held
 
 

@@ -24,10 +24,11 @@ def fetch(addresses: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add(addresses: tl.tensor, terms: tl.tensor) -> None:
+def add(addresses: tl.tensor, terms: tl.tensor, TILING: tl.constexpr) -> None:
     """Add float32 or int64 `terms` atomically. The address of a zero is not touched, and may be any."""
-    if INTERPRETS:
-        tl.atomic_add(addresses, terms, terms != 0)
+    # With fewer than 16 rows for each warp, several threads may hold a term. Only Triton's own atomic adds it once.
+    if INTERPRETS or TILING.height < 16 * TILING.warps:
+        tl.atomic_add(addresses, terms, terms != 0, sem="relaxed")
     elif terms.dtype == tl.int64:
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.u64 p, $2, 0; @p red.global.add.u64 [$1], $2; }",
