@@ -11,11 +11,13 @@ import transformers
 
 import foveate as fv
 
-ENCODER, DECODER = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTHS = {"answerdotai/ModernBERT-base": 8192, "google-t5/t5-small": 2048, "HuggingFaceTB/SmolLM2-135M-Instruct": 4096}
+IMAGE_MODELS = "microsoft/swin-tiny-patch4-window7-224", "google/vit-base-patch16-224"
 
 
 def both(name: str) -> list[torch.nn.Module]:
     own = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa")
+    own = own.encoder if own.config.is_encoder_decoder else own
     switched = fv.hf.apply(copy.deepcopy(own))
     switched.load_state_dict(own.state_dict(), assign=True)
     return [own, switched]
@@ -50,9 +52,11 @@ def race(label: str, calls: list[Callable[[], object]], turns: int) -> None:
 
 @torch.inference_mode()
 def main() -> None:
-    for name, sizes in [(ENCODER, [(1, 16), (4, 128), (1, 8192)]), (DECODER, [(1, 16), (4, 128), (1, 4096)])]:
+    for name in IMAGE_MODELS:
+        race(name.partition("/")[2], [partial(model, torch.randn(1, 3, 224, 224)) for model in both(name)], 21)
+    for name, longest in LENGTHS.items():
         models = both(name)
-        for batch, length in sizes:
+        for batch, length in [(1, 16), (4, 128), (1, longest)]:
             calls = [partial(model, **inputs(batch, length)) for model in models]
             race(f"{name.partition('/')[2]}, {batch} × {length:,}", calls, 3 if length > 1000 else 15)
     for batch in (1, 4):

@@ -114,6 +114,8 @@ def test_a_tables_gradient_is_deterministic_and_needs_no_memory_for_all_pairs(de
         (lambda: {"bias": fv.ALiBi(2, [0.5])}, "as many slopes"),
         (lambda: {"bias": torch.zeros(3, 12)}, r"\(3, 12\) does not broadcast to the scores, \(1, 2, 12, 12\)"),
         (lambda: {"bias": torch.ones(12, 12, dtype=torch.bool)}, "fv.Mask"),
+        (lambda: {"bias": fv.ALiBi(2, 0.5)}, "slopes must be a list"),
+        (lambda: {"method": fv.Swin(torch.tensor([3, 4]), 2)}, "Swin's grid must be an integer"),
         (lambda: {"bias": "alibi"}, "bias must be"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -140,3 +142,9 @@ def test_padding_hidden_by_a_huge_bias_spoils_no_gradient(length, hidden, device
     bias[:real, :real] = 0
     outs = fv.attention(x, x, x, fv.Causal(), bias=bias)[:, :, :real], fv.attention(*[x[:, :, :real]] * 3, fv.Causal())
     assert_close(*(torch.autograd.grad(out.sum(), x) for out in outs))
+
+
+def test_an_empty_batch_gives_a_table_a_gradient_of_zeros():
+    q, table = torch.zeros(0, 2, 9, 8), torch.ones(2, 3, 3, requires_grad=True)
+    fv.attention(q, q, q, bias=fv.RelativeBias(table, (3, 3))).sum().backward()
+    assert torch.equal(table.grad, torch.zeros(2, 3, 3))

@@ -148,3 +148,14 @@ def test_biases_compile_whole(kind, device):
     inputs = [*draw(100, device), values, torch.arange(100, device=device).expand(2, -1) < 95]
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
     assert_close(with_gradients(compiled, inputs), with_gradients(attend, inputs))
+
+
+@pytest.mark.parametrize("kind", [fv.Neighborhood, fv.Swin, fv.Axial])
+def test_a_grid_that_follows_the_input(kind, device):
+    def attend(x):
+        return fv.attention(*[x.flatten(2, 3)] * 3, kind(x.shape[2:4], 1 if kind is fv.Axial else 5))
+
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for side in (8, 9, 12):
+        inputs = [torch.randn(1, 2, side, side, 16, device=device, requires_grad=True)]
+        assert_close(with_gradients(compiled, inputs), with_gradients(attend, inputs))

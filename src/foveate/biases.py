@@ -27,6 +27,8 @@ class ALiBi:
             power = 1 << self.heads.bit_length() - 1
             steps = [2 * head + 2 if head < power else 2 * (head - power) + 1 for head in range(self.heads)]
             slopes = [2 ** (-4 * step / power) for step in steps]
+        if not hasattr(slopes, "__len__"):
+            raise TypeError(f"ALiBi's slopes must be a list or a tensor, not {slopes!r}")
         shape = tuple(slopes.shape) if isinstance(slopes, Tensor) else (len(slopes),)
         if shape != (self.heads,):
             raise ValueError(f"ALiBi for {self.heads} heads needs as many slopes, not {shape}")

@@ -25,7 +25,6 @@ APART = 2**29  # the code of a token with no bias is this far out, so that its p
 
 
 def checked_bias(bias: AnyBias, q: Tensor, k: Tensor, packing: Packing) -> Bias | None:
-    """None for a call with no pairs."""
     shape, dtype = Shape(q.shape[0], q.shape[1], q.shape[2], k.shape[2]), wide(q.dtype)
     if isinstance(bias, Tensor):
         return _of_tensor(bias, shape, q.device)
@@ -39,7 +38,9 @@ def checked_bias(bias: AnyBias, q: Tensor, k: Tensor, packing: Packing) -> Bias 
         if bias.grid is not None:
             check_length(bias.grid, bias.offset, shape.kv_len, "RelativeBias")
     if q.numel() == 0 or shape.kv_len == 0:
-        return None
+        # No kernel runs, and what is learned gets a gradient of zeros.
+        values = bias.given if isinstance(bias, ALiBi) else bias.table
+        return Bias(values) if isinstance(values, Tensor) else None
     if isinstance(bias, ALiBi):
         return _of_slopes(bias, shape, packing, dtype, q.device)
     table = bias.table.to(dtype)

@@ -41,7 +41,7 @@ def unflatten(flat: Flat) -> Any:
 def _append(value: Any, flat: Flat) -> None:
     if isinstance(value, int):
         flat.words.append("int")
-        flat.numbers.append(value)
+        flat.numbers.append(int(value) if isinstance(value, bool) else value)
     elif isinstance(value, Pattern):
         flat.words.append(type(value).__name__)
         for name in value.__match_args__:
