@@ -91,4 +91,6 @@ def check_case(
     for name, *versions in zip(names, found, plain, exact):
         # An entry of a table sums a term from every row.
         terms = batch * q_len if name == "d_bias" and not isinstance(bias, torch.Tensor) else 1
+        # A slope's gradient weighs each of those by a distance.
+        terms *= kv_len if name == "d_bias" and isinstance(bias, fv.ALiBi) else 1
         assert_as_accurate(*(x[specified] if name in ("out", "lse") else x for x in versions), name, terms)

@@ -246,11 +246,8 @@ class Intersection(Combination):
 
 def whole_number(value: Any, name: str, least: int) -> int:
     """Check an argument. Nothing is longer than `FAR`, so a larger size means the same as that."""
-    if (
-        isinstance(value, bool)
-        or not (isinstance(value, int) or hasattr(value, "__index__"))
-        or getattr(value, "ndim", 0)
-    ):
+    is_scalar = isinstance(value, int) or (hasattr(value, "__index__") and not getattr(value, "ndim", 0))
+    if isinstance(value, bool) or not is_scalar:
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = value if isinstance(value, int) else operator.index(value)
     if number < least:

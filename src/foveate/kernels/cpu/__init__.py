@@ -67,7 +67,7 @@ def backward(
         delta -= d_lse.unsqueeze(-1)
 
     totals = [empty_like(x, x.shape[3], dtype).zero_() for x in (q, k, v)]
-    for step in _schedule(plan, v, can_fuse, backward=True).steps(plan):
+    for step in _schedule(plan, v, can_fuse, backward=True).steps(plan, backward=True):
         rows, heads = step.rows, step.heads
         inputs, upstream = step.inputs(q, k, v), (rows.read(lse, heads), rows.read(d_out, heads))
         if step.fused:

@@ -46,23 +46,20 @@ class Schedule:
                 self.parts += [_Part(ListTiles(one, head), plan, style, merges) for head in heads]
         self.merges = any(part.merges or part.is_cut for part in self.parts)
         self.writes_every_row = sum(part.rows for part in self.parts if not part.merges) == math.prod(plan.shape[:3])
-        self.runs, self.kept = 0, list[Step]()
+        self.runs, self.kept = [0, 0], list[Step]()
         # Tiles hold about as much again as the passes.
         plan.nbytes += sum(x.nbytes for one in plan.passes for x in one if x is not None)
 
     def pairs(self) -> int:
         return sum(len(x.numbers) * x.height * x.width * part.heads for part in self.parts for x in part.batches)
 
-    def steps(self, plan: Plan) -> Iterator[Step]:
-        """Made a few at a time, so that memory stays linear. The third run keeps them, if they are small.
-
-        The second may be only the backward pass of the first.
-        """
-        self.runs += 1
+    def steps(self, plan: Plan, backward: bool = False) -> Iterator[Step]:
+        """Made a few at a time, so that memory stays linear. A second call keeps them, if they are small."""
+        self.runs[backward] += 1
         if self.kept:
             yield from self.kept
             return
-        kept, nbytes = list[Step](), 0 if self.runs == 3 else MOST_KEPT
+        kept, nbytes = list[Step](), 0 if self.runs[backward] == 2 else MOST_KEPT
         for steps in itertools.chain.from_iterable(self.parts):
             yield from steps
             if nbytes < MOST_KEPT:
