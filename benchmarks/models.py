@@ -1,8 +1,6 @@
 """Time `fv.hf.apply(model)` beside transformers' SDPA on the CPU: `python benchmarks/models.py`."""
 
 import copy
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -10,6 +8,7 @@ import torch
 import transformers
 
 import foveate as fv
+from foveate.analysis.measuring import medians_in_turns
 
 LENGTHS = {"answerdotai/ModernBERT-base": 8192, "google-t5/t5-small": 2048, "HuggingFaceTB/SmolLM2-135M-Instruct": 4096}
 IMAGE_MODELS = "microsoft/swin-tiny-patch4-window7-224", "google/vit-base-patch16-224"
@@ -41,12 +40,7 @@ def generating(model: torch.nn.Module, prompt: dict[str, torch.Tensor]) -> Calla
 
 
 def race(label: str, calls: list[Callable[[], object]], turns: int) -> None:
-    def seconds(call: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    own, switched = map(statistics.median, zip(*[list(map(seconds, calls)) for _ in range(turns)]))
+    own, switched = medians_in_turns(calls, torch.device("cpu"), turns)
     print(f"{label:44} SDPA {own * 1e3:8,.0f} ms   foveate {switched * 1e3:8,.0f} ms   {own / switched:.2f}×")
 
 

@@ -8,7 +8,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,6 +54,12 @@ def median_seconds(call: Callable[[], object], device: torch.device, *, repeats:
     while len(times) < repeats or time.perf_counter() < deadline:
         times.append(timed(call, device)[1])
     return statistics.median(times)
+
+
+def medians_in_turns(calls: Sequence[Callable[[], object]], device: torch.device, turns: int) -> list[float]:
+    """The median seconds of each call. They take turns, so that a change in the machine's speed falls on all alike."""
+    samples = [[timed(call, device)[1] for call in calls] for _ in range(turns)]
+    return [statistics.median(times) for times in zip(*samples)]
 
 
 class Stopwatch:

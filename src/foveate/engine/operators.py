@@ -11,7 +11,7 @@ from foveate.engine import passes
 from foveate.kernels import Scoring
 from foveate.kernels.tensors import empty_like, wide
 from foveate.patterns import Pattern, Rule
-from foveate.patterns.flat import Flat, flatten, unflatten
+from foveate.patterns.flat import flatten, unflatten
 from foveate.patterns.tickets import Ticket, register
 from foveate.planning import Packing, Plan
 
@@ -57,7 +57,7 @@ def _issue(function: Any) -> Pattern:
 
 def _unpack(q: Tensor, k: Tensor, call: tuple[Any, ...], trains: bool) -> tuple[Plan | None, Scoring]:
     tensors, words, numbers = call[5:8]
-    pattern, packing = unflatten(Flat(words.split(), numbers, tensors, []))
+    pattern, packing = unflatten(words.split(), numbers, tensors)
     pattern = pattern.replace(lambda leaf: Rule(leaf.function()) if isinstance(leaf, Ticket) else leaf)
     return passes.plan(q, k, pattern, Packing(*packing), trains), Scoring.of(call[8:], call[:5])
 

@@ -15,3 +15,8 @@ def empty_like(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     if x.stride(1) < x.stride(2):
         return x.new_empty(batch, length, heads, size, dtype=dtype).transpose(1, 2)
     return x.new_empty(batch, heads, length, size, dtype=dtype)
+
+
+def broadcast_strides(x: Tensor) -> list[int]:
+    """The strides of `x`, with 0 along each axis of size 1."""
+    return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride())]

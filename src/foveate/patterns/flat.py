@@ -23,10 +23,10 @@ def flatten(value: Any) -> Flat:
     return flat
 
 
-def unflatten(flat: Flat) -> Any:
-    words = iter(flat.words)
-    sources: dict[str, Iterator[Any]] = {"int": iter(flat.numbers), "tensor": iter(flat.tensors)}
-    sources["function"] = iter(flat.functions)
+def unflatten(structure: list[str], numbers: list[int], tensors: list[Tensor]) -> Any:
+    """The reverse, for a value that holds no function."""
+    words = iter(structure)
+    sources: dict[str, Iterator[Any]] = {"int": iter(numbers), "tensor": iter(tensors)}
 
     def build(word: str) -> Any:
         if word in KINDS:

@@ -10,6 +10,11 @@ def take(table: Tensor, index: Tensor) -> Tensor:
     return table.expand(batch, -1).gather(1, index.expand(batch, -1))
 
 
+def take_from(table: Tensor, rows: Tensor, index: Tensor) -> Tensor:
+    """`table[rows[n], index[n, i]]`, where the table may have one row for all."""
+    return table.take(index.add(rows[:, None] % len(table), alpha=table.shape[1]))
+
+
 def count_below(values: Tensor, limit: int) -> Tensor:
     """`result[b, x]`, for `x` up to `limit`: how many of `values[b]`, each from 0 to `limit`, are below `x`."""
     counts = values.new_zeros(len(values), limit + 2, dtype=torch.int32)

@@ -30,10 +30,10 @@ def list_passes(
         seen, hidden = (x.plane(sequence, head, device) for x in (pattern, without))
         plane = _Plane(_of_sequence(numbering, sequence), lanes, seen, hidden)
         tiles, blocks = plane.candidates()
-        forward.add(plane.rows, plane.real_rows, plane.columns, tiles, blocks, plane.visible)
+        forward.add(plane.rows, plane.columns, tiles, blocks, plane.visible)
         if transposed:
             blocks, order = blocks.sort(stable=True)
-            backward.add(plane.columns, plane.real_columns, plane.rows, blocks, tiles[order], plane.visible_transposed)
+            backward.add(plane.columns, plane.rows, blocks, tiles[order], plane.visible_transposed)
     return [forward.finish(), backward.finish()] if transposed else [forward.finish()]
 
 
@@ -101,7 +101,6 @@ class _Lists:
     def __init__(self, batch: int, heads: int) -> None:
         self.batch, self.heads = batch, heads
         self.rows: list[Tensor] = []
-        self.real_rows: list[int] = []
         self.columns: list[Tensor] = []
         self.column_count = self.order_start = 0
         self.keys: list[Tensor] = []  # of each visit: twice its tile's number over all planes, plus 1 if it has a mask
@@ -111,7 +110,6 @@ class _Lists:
     def add(
         self,
         rows: Tensor,
-        real_rows: int,
         columns: Tensor,
         tiles: Tensor,
         blocks: Tensor,
@@ -122,7 +120,6 @@ class _Lists:
         if len(self.rows) % self.heads == 0:
             self.order_start = self._store(columns)
         self.rows.append(rows)
-        self.real_rows.append(real_rows)
         for tile, block in zip(tiles.split(TILES_AT_ONCE), blocks.split(TILES_AT_ONCE)) if len(tiles) else []:
             seen = visible(tile, block)
             # Reductions over bytes are vectorised, and those over bools are not.
@@ -144,8 +141,8 @@ class _Lists:
         # A spare entry gives each tensor an address, even when there is nothing to list.
         visits = pad(torch.cat([nothing, *self.visits])[order], (0, 1))
         bits = torch.cat([*self.bits, rows.new_zeros(1, 2, TILE)])
-        real_rows, spans = rows.new_tensor(self.real_rows[:: self.heads]), spans.view(self.batch, self.heads, -1, 4)
-        return ListedPass(rows, real_rows, torch.cat(self.columns), spans.int(), visits.int(), bits)
+        spans = spans.view(self.batch, self.heads, -1, 4)
+        return ListedPass(rows, torch.cat(self.columns), spans.int(), visits.int(), bits)
 
     def _store(self, columns: Tensor) -> int:
         self.columns.append(columns)

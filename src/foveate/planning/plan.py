@@ -27,7 +27,6 @@ class ListedPass(NamedTuple):
     """Each tile of rows has a list of visits: first those that it sees in full, then those with a bit mask."""
 
     rows: Tensor  # (batch, rows) the index of each row
-    real_rows: Tensor  # (batch,) how many of them are not padding
     columns: Tensor  # (any,) indices of columns; a visit is TILE of them in a row
     spans: Tensor  # (batch, heads, tiles, 4) a tile's first visit, first masked visit, last visit + 1, first mask
     visits: Tensor  # (visits,) where each starts in `columns`

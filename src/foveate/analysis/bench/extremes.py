@@ -1,6 +1,5 @@
 """What the ladder does not show: the cost of a tiny call, of planning a huge one, and growth in between."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,12 +8,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import foveate
-from foveate.analysis.measuring import median_seconds, peak_bytes, timed
+from foveate.analysis.measuring import median_seconds, medians_in_turns, peak_bytes
 from foveate.patterns import Causal, Pattern, Sinks, Window
 from foveate.planning import Packing, Shape
 from foveate.planning.planner import make_plan
 
 SMALL, HUGE, GROWN = 128, 2**20, (8192, 81920)
+BURST = 20  # small calls in one sample
 WINDOW, SINKS = Window(127, 0), Causal() & (Sinks(4) | Window(1023, 0))
 
 
@@ -24,11 +24,11 @@ def small_calls(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]
     found = []
     for pattern in (Causal(), Window(32, 32), Causal() & (Sinks(4) | Window(31, 0))):
         mask = None if pattern == Causal() else pattern.mask(SMALL, SMALL, device=device).to(dtype).log()
-        ours, theirs = _in_turns(
-            partial(foveate.attention, q, k, v, pattern),
-            partial(scaled_dot_product_attention, q, k, v, mask, is_causal=mask is None),
-            device=device,
+        bursts = (
+            partial(_burst, foveate.attention, q, k, v, pattern),
+            partial(_burst, scaled_dot_product_attention, q, k, v, mask, is_causal=mask is None),
         )
+        ours, theirs = (seconds / BURST for seconds in medians_in_turns(bursts, device, 101))
         found.append({"method": repr(pattern), "tokens": SMALL, "seconds": ours, "sdpa_seconds": theirs})
     return found
 
@@ -67,8 +67,6 @@ def _train(pattern: Pattern, inputs: list[torch.Tensor], d_out: torch.Tensor) ->
     torch.autograd.grad(foveate.attention(q, k, v, pattern), inputs, d_out)
 
 
-def _in_turns(*calls: Callable[[], object], device: torch.device) -> list[float]:
-    def burst(call: Callable[[], object]) -> float:
-        return timed(lambda: all(call() is not None for _ in range(20)), device)[1] / 20
-
-    return [statistics.median(samples) for samples in zip(*(list(map(burst, calls)) for _ in range(101)))]
+def _burst(call: Callable[..., object], *args: Any, **options: Any) -> None:
+    for _ in range(BURST):
+        call(*args, **options)

@@ -6,6 +6,8 @@ from torch import Tensor
 from foveate.kernels.cpu.steps import Step
 from foveate.kernels.cpu.tiles import Lattice, Tiles
 from foveate.kernels.scoring import Bias
+from foveate.kernels.tensors import broadcast_strides
+from foveate.planning.counting import take_from
 
 
 class TensorBias:
@@ -130,12 +132,7 @@ def tile_bias(bias: Bias | None, gradient: Tensor | None = None) -> TileBias | N
 
 
 def _codes(codes: Tensor, tiles: Tiles) -> Tensor:
-    sequences, tokens = tiles.indices(codes.device)
-    return codes.take(tokens.add(sequences[:, None] % len(codes), alpha=codes.shape[1])).long()
-
-
-def _strides(x: Tensor) -> list[int]:
-    return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride())]
+    return take_from(codes, *tiles.indices(codes.device)).long()
 
 
 def _are_apart(x: Tensor, rows: Lattice, columns: Lattice) -> bool:
@@ -147,7 +144,7 @@ def _are_apart(x: Tensor, rows: Lattice, columns: Lattice) -> bool:
 
 def _view(x: Tensor, rows: Lattice, columns: Lattice, heads: slice) -> Tensor:
     """With a size of 1 along every axis that changes nothing."""
-    sequence, head, row, column = _strides(x)
+    sequence, head, row, column = broadcast_strides(x)
     tile = rows.sequence_step * sequence + rows.tile_step * row + columns.tile_step * column
     strides = tile, head, rows.token_step * row, columns.token_step * column
     sizes = rows.tiles, heads.stop - heads.start, rows.size, columns.size
@@ -162,4 +159,6 @@ def _offsets(x: Tensor, step: Step) -> Tensor:
     (sequences, rows), (_, columns) = step.rows.indices(x.device), step.columns.indices(x.device)
     heads = torch.arange(step.heads.start, step.heads.stop, device=x.device)
     indices = sequences[:, None, None, None], heads[:, None, None], rows[:, None, :, None], columns[:, None, None]
-    return sum((index * stride for index, stride in zip(indices, _strides(x)) if stride), rows.new_zeros(1, 1, 1, 1))
+    return sum(
+        (index * stride for index, stride in zip(indices, broadcast_strides(x)) if stride), rows.new_zeros(1, 1, 1, 1)
+    )

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from foveate.kernels.cpu.cutting import NEVER, cut
 from foveate.kernels.cpu.steps import Masks
 from foveate.planning import RangePass
+from foveate.planning.counting import take_from
 
 MOST_COLUMNS = 16384  # of a tile in one step
 
@@ -26,9 +27,7 @@ class RangeTiles:
         tile_of_row = torch.repeat_interleave(self.heights).expand(ranges, -1)
 
         def over_tiles(x: Tensor, extreme: str) -> Tensor:
-            return x.new_empty(len(x), len(tops)).scatter_reduce_(
-                1, tile_of_row[: len(x)], x, extreme, include_self=False
-            )
+            return x.new_empty(ranges, len(tops)).scatter_reduce_(1, tile_of_row, x, extreme, include_self=False)
 
         first, last = over_tiles(start, "amin"), over_tiles(stop, "amax")
         counts = (last - first).clamp_(min=0)
@@ -86,9 +85,7 @@ class RangeTiles:
 
 
 def _in_order(order: Tensor | None, planes: Tensor, places: Tensor) -> Tensor:
-    return (
-        places if order is None else order.take(places.add(planes[:, None] % len(order), alpha=order.shape[1])).long()
-    )
+    return places if order is None else take_from(order, planes, places).long()
 
 
 def _runs(order: Tensor | None, planes: Tensor, places: Tensor) -> tuple[list[int], Tensor]:

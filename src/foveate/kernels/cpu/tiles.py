@@ -55,7 +55,7 @@ class Lattice(NamedTuple):
 
 
 class Gathered:
-    """Tiles of any tokens. Where a token repeats, it must be written with equal values."""
+    """Tiles of any tokens. Those of columns may repeat one, and are never written."""
 
     def __init__(self, sequences: Tensor, tokens: Tensor) -> None:
         self.sequences, self.tokens = sequences, tokens

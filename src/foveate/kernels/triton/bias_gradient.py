@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.kernels.triton.biases import ACROSS, BEFORE, Bias, Lookup, addresses_in, broadcast_strides, is_near
+from foveate.kernels.tensors import broadcast_strides
+from foveate.kernels.triton.biases import ACROSS, BEFORE, Bias, Lookup, addresses_in, is_near
 from foveate.kernels.triton.scattered import add, fetch
 from foveate.kernels.triton.scores import Pairs
 from foveate.planning import Shape

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate.kernels import scoring
+from foveate.kernels.tensors import broadcast_strides
 from foveate.kernels.triton.scattered import fetch
 from foveate.kernels.triton.walk import Visit, strided
 
@@ -71,10 +72,6 @@ def transposed(bias: Bias) -> Bias:
         return bias
     strides = {"row_stride": bias.column_stride, "column_stride": bias.row_stride}
     return bias._replace(rows=bias.columns, columns=bias.rows, sign=-1, **strides)
-
-
-def broadcast_strides(x: Tensor) -> list[int]:
-    return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride())]
 
 
 @triton.jit
