@@ -6,22 +6,23 @@ import torch
 from torch import Tensor
 
 from foveate import engine
-from foveate.engine.arguments import Documents, checked_inputs, checked_packing, checked_pattern, checked_scoring
+from foveate.engine.arguments import Documents, checked_inputs, checked_packing, checked_scoring
 from foveate.engine.biasing import AnyBias, checked_bias
 from foveate.kernels.tensors import wide
+from foveate.methods.base import Call, Method, checked_method, run
 from foveate.patterns import Pattern
 
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, method: Pattern | None = ..., *, key_mask: Tensor | None = ...,
+    q: Tensor, k: Tensor, v: Tensor, method: Pattern | Method | None = ..., *, key_mask: Tensor | None = ...,
     documents: Documents | None = ..., bias: AnyBias | None = ..., scale: float | None = ...,
     softcap: float | None = ..., sink_logits: Tensor | None = ..., dropout_p: float = ...,
     return_lse: Literal[False] = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, method: Pattern | None = ..., *, key_mask: Tensor | None = ...,
+    q: Tensor, k: Tensor, v: Tensor, method: Pattern | Method | None = ..., *, key_mask: Tensor | None = ...,
     documents: Documents | None = ..., bias: AnyBias | None = ..., scale: float | None = ...,
     softcap: float | None = ..., sink_logits: Tensor | None = ..., dropout_p: float = ...,
     return_lse: Literal[True],
@@ -30,7 +31,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    method: Pattern | None = None,
+    method: Pattern | Method | None = None,
     *,
     key_mask: Tensor | None = None,
     documents: Documents | None = None,
@@ -41,7 +42,7 @@ def attention(
     dropout_p: float = 0.0,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Softmax attention over the pairs that `method` sees.
+    """Softmax attention over the pairs that a pattern sees, or the attention of another method.
 
     Queries are the last positions: row `r` sits at `r + kv_len - q_len`. A padded or packed sequence gets the result
     that it would get alone, and a row with no key gives zeros.
@@ -50,7 +51,8 @@ def attention(
         q: `(batch, heads, q_len, size)`.
         k: `(batch, kv_heads, kv_len, size)`, where `kv_heads` divides `heads`.
         v: `(batch, kv_heads, kv_len, value_size)`.
-        method: A pattern, such as `Causal() & Window(1023, 0)`. None is full attention.
+        method: A pattern, such as `Causal() & Window(1023, 0)`, or a method such as `Linear(causal=True)`, which
+            refuses the options that it cannot honour. None is full attention.
         key_mask: `(batch, kv_len)`, bool or 0/1. True marks a real token.
         documents: `(batch, kv_len)` integers; a new document starts wherever the value changes. For packed
             cross-attention, a pair (the queries', the keys'), matched in order.
@@ -70,7 +72,14 @@ def attention(
     scoring = checked_scoring(q, scale, softcap, sink_logits, dropout_p)
     if bias is not None:
         scoring = scoring._replace(bias=checked_bias(bias, q, k, packing))
-    out, lse = engine.attend(q, k, v, checked_pattern(method), packing, scoring, needs_lse=return_lse)
+    method = checked_method(method)
+    if isinstance(method, Pattern):
+        out, lse = engine.attend(q, k, v, method, packing, scoring, needs_lse=return_lse)
+    else:
+        options = {"bias": bias, "scale": scale, "softcap": softcap, "sink_logits": sink_logits}
+        options |= {"dropout_p": dropout_p or None, "return_lse": return_lse or None}
+        method.check_options([name for name, value in options.items() if value is not None])
+        out, lse = run(method, Call(q, k, v, packing, scoring, return_lse))
     return (out, lse) if return_lse and lse is not None else out
 
 

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from foveate.kernels import Scoring
 from foveate.kernels.tensors import wide
-from foveate.patterns import Full, Pattern
 from foveate.planning import Packing
 
 Documents = Tensor | tuple[Tensor, Tensor]
 LARGEST_HEAD = 256
 LONGEST = 2**27
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_FULL, _UNPACKED = Full(), Packing()
+_UNPACKED = Packing()
 
 
 def checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,21 +51,6 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
     if problem:
         raise ValueError(f"{problem}: q is {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}")
     return q, k, v
-
-
-def checked_pattern(method: Pattern | None) -> Pattern:
-    if isinstance(method, Pattern):
-        return method
-    if method is None:
-        return _FULL
-    hint = ""
-    if isinstance(method, str):
-        hint = ": fv.parse builds one from text"
-    elif isinstance(method, Tensor):
-        hint = ": wrap a bool mask in fv.Mask"
-    elif isinstance(method, type) and issubclass(method, Pattern):
-        hint = f": call it, as in fv.{method.__name__}(...)"
-    raise TypeError(f"method must be a pattern such as fv.Causal(), not {type(method).__name__}{hint}")
 
 
 def checked_packing(q: Tensor, k: Tensor, key_mask: Tensor | None, documents: Documents | None) -> Packing:

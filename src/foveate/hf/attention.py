@@ -8,13 +8,14 @@ from transformers.utils.output_capturing import _active_collector
 
 from foveate import engine
 from foveate.biases import RelativeBias
-from foveate.engine.arguments import checked_inputs, checked_pattern, checked_scoring
+from foveate.engine.arguments import checked_inputs, checked_scoring
 from foveate.engine.biasing import checked_bias
 from foveate.hf import buckets
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask, from_argument
 from foveate.hf.recording import Call, record
 from foveate.kernels.scoring import Bias, Scoring
+from foveate.methods.base import checked_method
 from foveate.patterns import Pattern, Rule
 from foveate.planning import Packing
 
@@ -46,7 +47,7 @@ def attend(
     if mask.spare:
         k, v = k[:, :, : -mask.spare], v[:, :, : -mask.spare]
     bias = _bias(buckets.received(module, position_bias), mask, q, k)
-    method = checked_pattern(getattr(module, "foveate_method", None))
+    method = checked_method(getattr(module, "foveate_method", None))
     # A rule made within a graph holds that graph's tensors, which the planner cannot reach.
     run = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, method) else _run
     return run(module, q, k, v, mask, method, scoring, bias, arguments).transpose(1, 2).contiguous(), None

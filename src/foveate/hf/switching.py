@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedConfig
 
-from foveate.engine.arguments import checked_pattern
 from foveate.hf import buckets
 from foveate.hf.layers import check_switchable, parts, self_attention_layers
+from foveate.methods.base import checked_method
 from foveate.patterns import Pattern
 
 NAME = "foveate"
@@ -37,7 +37,7 @@ def apply(model: Model, method: Pattern | Sequence[Pattern | None] | None = None
     listed: Sequence[Any] = method if isinstance(method, list | tuple) else [method] * len(layers)
     if len(listed) != len(layers):
         raise ValueError(f"{type(model).__name__} has {len(layers)} self-attention layers, not {len(listed)}")
-    methods = [checked_pattern(one) for one in listed]
+    methods = [checked_method(one) for one in listed]
 
     for part in parts(model):
         current = part.config._attn_implementation

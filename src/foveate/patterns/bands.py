@@ -14,6 +14,9 @@ class Causal(Pattern):
     def reach(self, queries: Tokens) -> Ranges:
         return Ranges.between(-FAR, queries.position + 1, queries.position)
 
+    def is_causal(self) -> bool:
+        return True
+
 
 @immutable
 class Window(Pattern):
@@ -38,6 +41,9 @@ class Window(Pattern):
     def reach(self, queries: Tokens) -> Ranges:
         before, after = (min(side * self.dilation, FAR) for side in (self.before, self.after))
         return Ranges.between(queries.position - before, queries.position + (after + 1), queries.position)
+
+    def is_causal(self) -> bool:
+        return self.after == 0
 
     def by_lanes(self) -> dict[Lanes, Pattern]:
         return {Strided(self.dilation): Window(self.before * self.dilation, self.after * self.dilation)}

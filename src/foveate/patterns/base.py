@@ -55,6 +55,10 @@ class Pattern:
         """The rule of one sequence and head, with its tensors on `device`."""
         return self
 
+    def is_causal(self) -> bool:
+        """Whether the rule alone shows that no query sees a later key."""
+        return False
+
     def leaves(self) -> list["Pattern"]:
         return [self]
 
@@ -211,6 +215,10 @@ class Combination(Pattern):
 
     def plane(self, sequence: int, head: int, device: torch.device) -> Pattern:
         return self.replace(lambda leaf: leaf.plane(sequence, head, device))
+
+    def is_causal(self) -> bool:
+        # The pairs that look ahead join as the patterns do.
+        return not reduce(type(self).join, [not part.is_causal() for part in self.parts])
 
     def leaves(self) -> list[Pattern]:
         return [leaf for part in self.parts for leaf in part.leaves()]

@@ -1,0 +1,131 @@
+"""What every method that is not a pattern is given, and must answer."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, NamedTuple, NoReturn, SupportsInt
+
+import torch
+from torch import Tensor, nn
+
+from foveate import engine
+from foveate.engine.work import Work
+from foveate.kernels import Scoring
+from foveate.patterns import Full, Pattern
+from foveate.patterns.base import whole_number
+from foveate.planning import Packing, Shape
+from foveate.planning.packing import Numbering, number
+
+# Every method honours `key_mask` and `documents`.
+OPTIONS = frozenset({"bias", "scale", "softcap", "sink_logits", "dropout_p", "return_lse"})
+MOST_WEIGHTS = 2**28  # in one tensor of a method
+_FULL = Full()
+
+Result = tuple[Tensor, Tensor | None]  # the output, and the lse if it is needed
+
+
+class Call(NamedTuple):
+    """Checked arguments. There is at least one query and one key."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    packing: Packing  # with no more than a key mask and documents
+    scoring: Scoring
+    needs_lse: bool = False
+    within: Pattern = _FULL  # `Causal()` in a model's causal layer, which binds the patterns inside a hybrid
+    work: list[SupportsInt] | None = None  # if given, collects the pairs that the engines compute
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(*self.q.shape[:3], self.k.shape[2])  # type: ignore[call-arg]
+
+    def numbering(self, positional: bool = True) -> Numbering:
+        return number(self.packing, self.shape, self.q.device, positional=positional)
+
+    def softmax(self, pattern: Pattern) -> Result:
+        """This call through the softmax engine."""
+        arguments = self.q, self.k, self.v, pattern, self.packing, self.scoring
+        if self.work is not None:
+            self.work.append(Work.of(*arguments))
+        return engine.attend(*arguments, needs_lse=self.needs_lse)
+
+
+class Method(nn.Module):
+    """Attention that no pattern describes. Pass it to `fv.attention`."""
+
+    options: ClassVar[frozenset[str]] = frozenset()  # those that it honours
+    causal = False
+
+    def forward(self, call: Call) -> Result:
+        raise NotImplementedError
+
+    def honours(self, option: str) -> bool:
+        return option in self.options
+
+    def is_causal(self, within: Pattern) -> bool:
+        """Whether no query sees a later key, once any patterns inside are intersected with `within`."""
+        return self.causal
+
+    def check_options(self, given: Iterable[str]) -> None:
+        if refused := [option for option in given if not self.honours(option)]:
+            raise ValueError(f"{self!r} cannot honour {' or '.join(refused)}")
+
+    def __repr__(self) -> str:
+        """One line that `fv.parse` reads, given a method's arguments in `extra_repr`."""
+        return f"{type(self).__name__}({self.extra_repr()})"
+
+    def __and__(self, other: Any) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is not a pattern, so `&` and `|` cannot restrict it or make it causal: "
+            "fv.Mix and fv.ByLength combine methods"
+        )
+
+    __rand__ = __or__ = __ror__ = __and__
+
+    def _count(self, name: str, value: int, least: int = 1) -> int:
+        return whole_number(value, f"{type(self).__name__}'s {name}", least)
+
+    def _flag(self, name: str, value: bool) -> bool:
+        if not isinstance(value, bool):
+            raise TypeError(f"{type(self).__name__}'s {name} must be True or False, not {value!r}")
+        return value
+
+
+def run(method: Pattern | Method, call: Call) -> Result:
+    if isinstance(method, Pattern):
+        return call.softmax(call.within & method)
+    # With no pairs, every method gives the same.
+    return call.softmax(_FULL) if 0 in call.shape else method(call)
+
+
+def checked_method(method: Pattern | Method | None) -> Pattern | Method:
+    if isinstance(method, Pattern | Method):
+        return method
+    if method is None:
+        return _FULL
+    hint = ""
+    if isinstance(method, str):
+        hint = ": fv.parse builds one from text"
+    elif isinstance(method, Tensor):
+        hint = ": wrap a bool mask in fv.Mask"
+    elif isinstance(method, type) and issubclass(method, Pattern | Method):
+        hint = f": call it, as in fv.{method.__name__}(...)"
+    raise TypeError(
+        f"method must be a pattern such as fv.Causal(), or a method such as fv.Linear, not {type(method).__name__}{hint}"
+    )
+
+
+def weights_shape(owner: object, *shape: int) -> tuple[int, ...]:
+    """Refuse a size that is a slip, before it is allocated."""
+    if torch.Size(shape).numel() > MOST_WEIGHTS:
+        raise ValueError(f"{type(owner).__name__} may have {MOST_WEIGHTS:,} weights in a tensor, not {shape}")
+    return shape
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def only_real(x: Tensor, real: Tensor | None) -> Tensor:
+    """`(batch, heads, length, size)` with zeros at padded tokens, which may have held NaN."""
+    return x if real is None else x.where(real[:, None, :, None], 0)
