@@ -1,0 +1,132 @@
+"""Lay ragged runs of tokens out as padded batches: a call's documents, or the segments of a sequence.
+
+Tokens are gathered and never scattered, since a scattered sum takes atomics on a GPU, and differs from run to run.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from foveate.kernels.tensors import wide
+from foveate.methods.base import Call, Result, only_real
+from foveate.planning import Packing
+from foveate.planning.counting import take
+
+
+def by_document(function: Callable[[Call], Result], call: Call) -> Result:
+    """Run a `function` that knows only key masks, on a few left-padded batches of documents of similar lengths.
+
+    Padding at most doubles the tokens. It repeats a document's first query, and may sit under queries that outnumber
+    their document's keys, so `function` should void no query.
+    """
+    if call.packing.documents is None:
+        return function(call)
+    # The batches' shapes depend on the documents, so a graph of one call would serve no other.
+    return (torch.compiler.disable(_in_batches) if torch.compiler.is_compiling() else _in_batches)(function, call)
+
+
+def with_finite_padding(call: Call) -> Call:
+    """For methods that void no query: one at a padded slot becomes zero if it holds NaN, to spare the gradients."""
+    if call.packing.key_mask is None:
+        return call
+    finite = call.q.detach().sum((1, 3), dtype=wide(call.q.dtype)).isfinite()
+    return call._replace(q=only_real(call.q, finite | call.numbering().real_queries))  # type: ignore[operator]
+
+
+def real_tokens(
+    inputs: list[Tensor], key_mask: Tensor | None, ranks: Tensor, wanted: Tensor | None = None
+) -> list[Tensor]:
+    """Each input's real tokens of these `(batch or 1, count)` ranks; zeros for any missing or not `wanted`."""
+    batch, _, length, _ = inputs[0].shape
+    slots, found = ranks % length, ranks < length
+    if key_mask is not None:
+        slots = take(key_mask.argsort(dim=1, descending=True, stable=True), slots)
+        found = found & take(key_mask, slots)
+    hidden = ~(found if wanted is None else found & wanted).expand(batch, -1).reshape(-1, 1, 1)
+    slots = (slots + length * torch.arange(batch, device=slots.device)[:, None]).flatten()
+    return [_as_batch(_as_tokens(x).index_select(0, slots).masked_fill_(hidden, 0), batch) for x in inputs]
+
+
+def segment_means(
+    inputs: list[Tensor], key_mask: Tensor | None, start: Tensor, sizes: Tensor, widest: int
+) -> list[Tensor]:
+    """The wide means of `sizes` real tokens from each rank in `start`; both are `(batch or 1, segments)`."""
+    places, sizes = torch.arange(widest, device=start.device), sizes[..., None]
+    tokens = real_tokens(inputs, key_mask, (start[..., None] + places).flatten(1), (places < sizes).flatten(1))
+    return [x.unflatten(2, (-1, widest)).sum(3, dtype=wide(x.dtype)) / sizes[:, None].clamp(min=1) for x in tokens]
+
+
+def block_means(x: Tensor, block: int) -> Tensor:
+    """The same without a copy, where no token is padded. The last block may be short."""
+    rest, dtype = x.shape[2] % block, wide(x.dtype)
+    if rest == 0:
+        return x.unflatten(2, (-1, block)).mean(3, dtype=dtype)
+    whole, last = x.split([x.shape[2] - rest, rest], 2)
+    return torch.cat([block_means(whole, block), last.mean(2, keepdim=True, dtype=dtype)], 2)
+
+
+def _in_batches(function: Callable[[Call], Result], call: Call) -> Result:
+    batch, _, q_len, kv_len = call.shape
+    rows, real_rows, slots, real_slots = zip(*_layouts(call))
+    pieces = []
+    for x, indices in ((call.q, rows), (call.k, slots), (call.v, slots)):
+        # One gather for all batches, since the gradient of each is as large as the input.
+        tokens = _as_tokens(x).index_select(0, _joined(indices)).split([index.numel() for index in indices])
+        pieces.append([_as_batch(part, len(index)) for part, index in zip(tokens, indices)])
+
+    results, key_mask, seed = [], call.packing.key_mask, call.scoring.seed
+    for number, (q, k, v, index, real) in enumerate(zip(*pieces, slots, real_slots)):
+        if key_mask is not None:
+            real = real & key_mask.expand(batch, kv_len).take(index)
+        # With one seed, every batch would drop the same pairs.
+        scoring = call.scoring if seed is None else call.scoring._replace(seed=seed ^ number)
+        results.append(function(call._replace(q=q, k=k, v=v, packing=Packing(real), scoring=scoring)))
+
+    places = _joined(rows).where(_joined(real_rows), batch * q_len).argsort()[: batch * q_len]
+
+    def repacked(parts: list[Tensor]) -> Tensor:
+        return _as_batch(torch.cat([_as_tokens(part) for part in parts]).index_select(0, places), batch)
+
+    out = repacked([out for out, _ in results])
+    return out, repacked([lse for _, lse in results if lse is not None]) if call.needs_lse else None
+
+
+def _layouts(call: Call) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """For each batch, `(documents, width)`: its queries' flat indices and which are real, then its keys'."""
+    batch, _, q_len, kv_len = call.shape
+    # Without the key mask, positions count slots.
+    numbering = call._replace(packing=call.packing._replace(key_mask=None)).numbering()
+    position, length = (x.expand(batch, q_len) for x in (numbering.queries.position, numbering.queries.length))
+    last_rows = (position == length - 1).flatten().nonzero()[:, 0]
+    ends = numbering.origin + length + kv_len * torch.arange(batch, device=length.device)[:, None]
+    stops = torch.stack([last_rows + 1, ends.take(last_rows)])
+    lengths = torch.stack([last_rows.diff(prepend=last_rows.new_full((1,), -1)), length.take(last_rows)])
+
+    octaves = lengths.clamp(min=1).float().log2().ceil()
+    kinds, order = (32 * octaves[0] + octaves[1]).sort(stable=True)
+    counts = kinds.unique_consecutive(return_counts=True)[1].tolist()
+    stops, lengths = (x[:, order].split(counts, 1) for x in (stops, lengths))
+    widths = torch.stack([part.amax(1) for part in lengths]).clamp(min=1).tolist()
+    return [
+        (*_left_padded(stop[0], size[0], width[0]), *_left_padded(stop[1], size[1], width[1]))
+        for stop, size, width in zip(stops, lengths, widths)
+    ]
+
+
+def _left_padded(stops: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    back, lengths = torch.arange(width, 0, -1, device=stops.device), lengths[:, None]
+    return stops[:, None] - back.minimum(lengths.clamp(min=1)), back <= lengths
+
+
+def _joined(parts: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat([part.flatten() for part in parts])
+
+
+def _as_tokens(x: Tensor) -> Tensor:
+    """`(batch, heads, length, ...)` as `(batch * length, heads, ...)`."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _as_batch(tokens: Tensor, batch: int) -> Tensor:
+    return tokens.unflatten(0, (batch, -1)).transpose(1, 2)
