@@ -4,8 +4,10 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from foveate import features
 from foveate.biases import ALiBi, RelativeBias
 from foveate.functional import attention, documents_from_cu_seqlens, merge
+from foveate.methods import ByLength, Linear, Linformer, LocalLinear, Method, Mix, Nystrom, Performer, Pooled
 from foveate.parsing import parse
 from foveate.patterns import (
     Axial,
@@ -33,13 +35,22 @@ __all__ = [
     "ALiBi",
     "Axial",
     "Blocks",
+    "ByLength",
     "Causal",
     "Chunks",
     "Full",
     "Global",
+    "Linear",
+    "Linformer",
+    "LocalLinear",
     "Mask",
+    "Method",
+    "Mix",
     "Neighborhood",
+    "Nystrom",
     "Pattern",
+    "Performer",
+    "Pooled",
     "RelativeBias",
     "Rule",
     "Sinks",
@@ -50,6 +61,7 @@ __all__ = [
     "attention",
     "bigbird",
     "documents_from_cu_seqlens",
+    "features",
     "longformer",
     "merge",
     "parse",

@@ -1,4 +1,4 @@
-"""Softmax attention over a plan. The back ends see plans, never patterns."""
+"""Softmax attention over a plan, and the linear scan. The back ends see plans, never patterns."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from foveate.kernels import cpu
+from foveate.kernels.cpu import scan as cpu_scan
+from foveate.kernels.scanning import Scanner
 from foveate.kernels.scoring import Scoring
 from foveate.planning import Plan
 
-__all__ = ["Backend", "Scoring", "backend_for"]
+__all__ = ["Backend", "Scoring", "backend_for", "scanner_for"]
 
 
 class Backend(Protocol):
@@ -52,3 +54,12 @@ def backend_for(device: torch.device) -> Backend:
     from foveate.kernels import triton
 
     return triton
+
+
+@cache
+def scanner_for(device: torch.device) -> Scanner:
+    if backend_for(device) is cpu:
+        return cpu_scan
+    from foveate.kernels.triton import scan
+
+    return scan

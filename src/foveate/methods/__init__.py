@@ -1,5 +1,12 @@
 """Linear, low-rank and hybrid methods: short compositions of the softmax engine and the linear scan."""
 
 from foveate.methods.base import Method
+from foveate.methods.hybrids import ByLength, Mix
+from foveate.methods.linear import Linear
+from foveate.methods.linformer import Linformer
+from foveate.methods.local_linear import LocalLinear
+from foveate.methods.nystrom import Nystrom
+from foveate.methods.performer import Performer
+from foveate.methods.pooled import Pooled
 
-__all__ = ["Method"]
+__all__ = ["ByLength", "Linear", "Linformer", "LocalLinear", "Method", "Mix", "Nystrom", "Performer", "Pooled"]

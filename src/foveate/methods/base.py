@@ -39,6 +39,11 @@ class Call(NamedTuple):
     def shape(self) -> Shape:
         return Shape(*self.q.shape[:3], self.k.shape[2])  # type: ignore[call-arg]
 
+    @property
+    def is_packed(self) -> bool:
+        """Or padded."""
+        return self.packing.key_mask is not None or self.packing.documents is not None
+
     def numbering(self, positional: bool = True) -> Numbering:
         return number(self.packing, self.shape, self.q.device, positional=positional)
 

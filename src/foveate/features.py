@@ -1,0 +1,124 @@
+"""Feature maps for `Linear` and `LocalLinear`. Each takes `(..., head_dim)` and gives `(..., features)`."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+from foveate.kernels.tensors import wide, without_autocast
+from foveate.patterns.base import whole_number
+
+__all__ = ["Exp", "Polynomial"]
+MOST_FEATURES = 2**18
+
+
+class FeatureMap(nn.Module):
+    """Computed in float32 or wider."""
+
+    def width(self, head_dim: int) -> int:
+        """The number of features. Raises if the map does not suit this head size."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.extra_repr()})"
+
+
+class Exponential(FeatureMap):
+    """Attention asks for the logarithms of these features, and so never meets one that overflows."""
+
+    def logarithm(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.logarithm(x).exp()
+
+
+class Exp(Exponential):
+    """The learned `exp(W x + b)`, which heads, queries and keys share. It has `head_dim` features by default."""
+
+    def __init__(self, head_dim: int, features: int | None = None) -> None:
+        super().__init__()
+        features, head_dim = checked_shape("Exp", head_dim if features is None else features, head_dim)
+        self.weight = nn.Parameter(torch.randn(features, head_dim) * (3 * head_dim) ** -0.5)
+        self.bias = nn.Parameter(torch.zeros(features))
+
+    def width(self, head_dim: int) -> int:
+        return checked_width(self, self.weight, head_dim)
+
+    def logarithm(self, x: Tensor) -> Tensor:
+        with without_autocast(x):
+            x = x.to(wide(x.dtype))
+            return linear(x, self.weight.to(x), self.bias.to(x))
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]}, {len(self.weight)}"
+
+
+class Polynomial(FeatureMap):
+    """Features whose product is exactly `(q·k + c) ** degree`. Degree 2 has about `head_dim ** 2 / 2` of them."""
+
+    def __init__(self, degree: int = 2, c: float = 1.0) -> None:
+        super().__init__()
+        self.degree = whole_number(degree, "Polynomial's degree", 2)
+        if self.degree % 2 or self.degree > 16:
+            raise ValueError(f"Polynomial's degree must be even, so that no weight is negative, up to 16, not {degree}")
+        if isinstance(c, bool) or not isinstance(c, int | float):
+            raise TypeError(f"Polynomial's c must be a number, not {c!r}")
+        if not 0 <= c < math.inf:
+            raise ValueError(f"Polynomial's c must be finite and at least 0, not {c}")
+        self.c = float(c)
+
+    def width(self, head_dim: int) -> int:
+        if (count := _count(head_dim + 1, self.degree)) > MOST_FEATURES:
+            raise ValueError(
+                f"{self!r} needs {count:,} features for heads of {head_dim}, and {MOST_FEATURES:,} is the most"
+            )
+        return count
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.width(x.shape[-1])
+        return _power(pad(x.to(wide(x.dtype)), (0, 1), value=self.c**0.5), self.degree)
+
+    def extra_repr(self) -> str:
+        return f"{self.degree}, c={self.c}"
+
+
+def _power(x: Tensor, degree: int) -> Tensor:
+    """Features whose product is that of the `x`, to the power of `degree`."""
+    if degree == 1:
+        return x
+    if degree % 2:
+        return (_power(x, degree - 1).unsqueeze(-1) * x.unsqueeze(-2)).flatten(-2)
+    # Each pair of features once: those that lie `s` apart on a ring, for `s` up to half way round.
+    x = _power(x, degree // 2)
+    size = x.shape[-1]
+    weights = x.new_full((size // 2 + 1, 1), 2**0.5)
+    weights[:: size // 2 + size % 2] = 1
+    rotations = torch.cat([x, x[..., : size // 2]], -1).unfold(-1, size, 1)
+    return (rotations * x.unsqueeze(-2)).mul_(weights).flatten(-2)
+
+
+def _count(size: int, degree: int) -> int:
+    if degree % 2:
+        return size * (_count(size, degree - 1) if degree > 1 else 1)
+    size = _count(size, degree // 2)
+    return size * (size // 2 + 1)
+
+
+def checked_shape(owner: str, features: int, head_dim: int) -> tuple[int, int]:
+    head_dim, features = (
+        whole_number(head_dim, f"{owner}'s head_dim", 1),
+        whole_number(features, f"{owner}'s features", 1),
+    )
+    if head_dim > 256 or features > MOST_FEATURES:
+        raise ValueError(
+            f"{owner} takes a head_dim up to 256 and {MOST_FEATURES:,} features, not {head_dim} and {features}"
+        )
+    return features, head_dim
+
+
+def checked_width(owner: nn.Module, weight: Tensor, head_dim: int) -> int:
+    if head_dim != weight.shape[1]:
+        raise ValueError(f"{owner!r} is for heads of size {weight.shape[1]}, but these have size {head_dim}")
+    return len(weight)

@@ -1,0 +1,103 @@
+"""Methods made of other methods and patterns."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from foveate.kernels.tensors import wide
+from foveate.methods.base import Call, Method, Result, checked_method, run
+from foveate.patterns import Full, Pattern
+
+
+class Hybrid(Method):
+    """It honours an option if all of its parts do. The scale goes to those that have one."""
+
+    def __init__(self, methods: Iterable[Pattern | Method | None]) -> None:
+        super().__init__()
+        self.methods = tuple(map(checked_method, methods))
+        if not self.methods:
+            raise ValueError(f"{type(self).__name__} needs at least one method")
+        for number, method in enumerate(self.methods):
+            if isinstance(method, Method):
+                self.add_module(str(number), method)
+        self.causal = self.is_causal(Full())
+
+    def honours(self, option: str) -> bool:
+        answers = [isinstance(method, Pattern) or method.honours(option) for method in self.methods]
+        return any(answers) if option == "scale" else all(answers)
+
+    def is_causal(self, within: Pattern) -> bool:
+        return all((within & x).is_causal() if isinstance(x, Pattern) else x.is_causal(within) for x in self.methods)
+
+
+class Mix(Hybrid):
+    """The sum of the methods' outputs, weighted by the softmax of the learned `logits`, which start at zero."""
+
+    def __init__(self, *methods: Pattern | Method | None) -> None:
+        super().__init__(methods)
+        self.logits = nn.Parameter(torch.zeros(len(methods)))
+
+    def honours(self, option: str) -> bool:
+        return option != "return_lse" and super().honours(option)
+
+    def forward(self, call: Call) -> Result:
+        first, *shares = self.logits.to(call.q.device, wide(call.q.dtype)).softmax(0)[:, None].unbind()
+        out = run(self.methods[0], call)[0] * first
+        for method, share in zip(self.methods[1:], shares):
+            out = out.addcmul_(run(method, call)[0], share)
+        return out.to(call.q.dtype), None
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(repr, self.methods))
+
+
+class ByLength(Hybrid):
+    """Each sequence takes the method of the largest key that its length has reached. One key must be 0.
+
+    When all the methods are causal, row `i` takes the method for length `i + 1`, so that decoding agrees.
+    """
+
+    def __init__(self, methods: Mapping[int, Pattern | Method | None]) -> None:
+        if not isinstance(methods, Mapping):
+            raise TypeError(f"ByLength takes a dictionary such as {{0: a, 32768: b}}, not {type(methods).__name__}")
+        by_length = {self._count("length", length, 0): method for length, method in methods.items()}
+        if 0 not in by_length:
+            raise ValueError(f"ByLength needs a method for length 0, but its lengths are {sorted(by_length)}")
+        super().__init__(by_length[length] for length in sorted(by_length))
+        self.lengths = tuple(sorted(by_length))
+
+    def forward(self, call: Call) -> Result:
+        (_, _, q_len, kv_len), causal = call.shape, self.is_causal(call.within)
+        # The lengths that some row may have, as far as shapes tell.
+        shortest = 0 if call.is_packed else kv_len - q_len + 1 if causal else kv_len
+        ranges = zip(self.methods, self.lengths, [*self.lengths[1:], 2**30])
+        needed = [(method, least, limit) for method, least, limit in ranges if least <= kv_len and limit > shortest]
+        if len(needed) == 1:
+            return run(needed[0][0], call)
+
+        numbering = call.numbering()
+        query_length, key_length = (x.position + 1 if causal else x.length for x in (numbering.queries, numbering.keys))
+        result = None
+        for method, least, limit in needed:
+            # To a method, the keys of other sequences and the keys past its last row are padding.
+            kept = key_length < limit if causal else (key_length < limit) & (key_length >= least)
+            kept = kept if numbering.real_keys is None else kept & numbering.real_keys
+            is_whole = causal and limit > kv_len
+            part = run(
+                method,
+                call
+                if is_whole
+                else call._replace(packing=call.packing._replace(key_mask=kept.expand(len(call.q), -1))),
+            )
+            result = part if result is None else _chosen(query_length[:, None] >= least, part, result)
+        assert result is not None
+        return result
+
+    def extra_repr(self) -> str:
+        return repr(dict(zip(self.lengths, self.methods)))
+
+
+def _chosen(rows: Tensor, first: Result, second: Result) -> Result:
+    lse = None if first[1] is None or second[1] is None else first[1].where(rows, second[1])
+    return first[0].where(rows[..., None], second[0]), lse

@@ -1,0 +1,152 @@
+"""The linear scan under any feature map.
+
+The kernels apply the simple maps themselves. Any other is applied piece by piece, with the state handed on, so that its
+features stay in the cache and those of a long sequence never exist at once.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+
+from foveate.engine.scanning import scan
+from foveate.features import Exponential, FeatureMap
+from foveate.kernels.scanning import TILE, Scan
+from foveate.kernels.scoring import LOG2_E
+from foveate.kernels.tensors import wide
+from foveate.methods.base import only_real
+
+Features = str | Callable[[Tensor], Tensor]
+FUSED = ("elu", "relu")
+FAR = 2**30  # beyond every logarithm of a feature
+HEADROOM = 16  # the logarithm of a token's largest exponential feature, which leaves more room for its smallest
+
+
+class Sums(NamedTuple):
+    out: Tensor
+    mass: Tensor  # (batch, heads, q_len) each query's weights add up to `mass * exp(level)`
+    level: Tensor
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Sums":
+        return Sums(*map(function, self))
+
+
+class State(NamedTuple):
+    sums: Tensor | None = None
+    level: Tensor | None = None  # (batch, kv_heads, 1) int64: exponential features of keys are relative to this
+
+
+def checked_features(owner: object, features: Features) -> Features:
+    if isinstance(features, type):
+        raise TypeError(f"{type(owner).__name__}'s features are a class: call it, as in {features.__name__}(...)")
+    if not callable(features) and features not in FUSED:
+        raise ValueError(f"{type(owner).__name__}'s features must be 'elu', 'relu' or a callable, not {features!r}")
+    return features
+
+
+def mapped_scan(features: Features, q: Tensor, k: Tensor, v: Tensor, options: Scan) -> Sums:
+    """As the engine's scan, but causal queries are the last positions of any number of keys."""
+    q_len, kv_len = q.shape[2], k.shape[2]
+    if options.causal and q_len > kv_len:
+        ahead, real = q_len - kv_len, options.real_queries
+        options = options._replace(real_queries=None if real is None else real[:, ahead:])
+        sums = mapped_scan(features, q[:, :, ahead:], k, v, options)
+        return sums.map(lambda x: pad(x, (0, 0) * (x.ndim - 3) + (ahead, 0)))
+
+    width = features.width(q.shape[3]) if isinstance(features, FeatureMap) else q.shape[3]
+    most = None if isinstance(features, str) else _most_tokens(q, width)
+    of_queries, of_keys = _cuts(q_len, kv_len, options.causal, most)
+    step = partial(_step, features)
+    if len(of_keys) > 1 and width > 8 * q.shape[3] and torch.is_grad_enabled():
+        step = partial(checkpoint, step, use_reentrant=False)
+
+    def split(x: Tensor | None, sizes: list[int], axis: int) -> list[Tensor | None]:
+        return [x] * len(sizes) if x is None or len(sizes) == 1 else list(x.split(sizes, axis))
+
+    state, parts = State(), []
+    for queries, keys, values, *rest in zip(
+        split(q, of_queries, 2), split(k, of_keys, 2), split(v, of_keys, 2),
+        split(options.real_queries, of_queries, 1), split(options.real_keys, of_keys, 1), split(options.gates, of_keys, 2),
+    ):  # fmt: skip
+        causal = options.causal and queries.shape[2] == keys.shape[2]
+        sums, state = step(queries, keys, values, state, Scan("identity", causal, *rest))
+        parts += [sums] if queries.shape[2] else []
+    return parts[0] if len(parts) == 1 else Sums(*(torch.cat(x, 2) for x in zip(*parts)))
+
+
+def _most_tokens(q: Tensor, width: int) -> int | None:
+    """In one piece. A compiler would unroll the loop, and anew for each length."""
+    if torch.compiler.is_compiling():
+        return None
+    elements = 2**20 if q.is_cpu else 2**28
+    return max(2, elements // (q.shape[0] * q.shape[1] * width * TILE)) * TILE
+
+
+def _cuts(q_len: int, kv_len: int, causal: bool, most: int | None) -> tuple[list[int], list[int]]:
+    """How many queries and keys each piece has. Keys that all queries see come first."""
+    if (q_len == kv_len or not causal) and (most is None or max(q_len, kv_len) <= most):
+        return [q_len], [kv_len]
+
+    def sizes(length: int) -> list[int]:
+        return [length] if most is None else [min(most, length - start) for start in range(0, length, most)]
+
+    shared = kv_len - q_len if causal else kv_len
+    before, queries = sizes(shared) if shared else [], sizes(q_len)
+    return [0] * len(before) + queries, before + (queries if causal else [0] * len(queries))
+
+
+def _step(features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> tuple[Sums, State]:
+    if not isinstance(features, str):
+        # The kernels hide padding, but its NaN would reach the gradients of the map.
+        q, k = only_real(q, options.real_queries), only_real(k, options.real_keys)
+    if isinstance(features, Exponential):
+        return _exponential_step(features.logarithm(q), features.logarithm(k), v, state, options)
+    if isinstance(features, str):
+        options = options._replace(features=features)
+    else:
+        q, k = _called(features, q, k)
+    out, mass, sums = scan(q, k, v, state.sums, options)
+    return Sums(out, mass, mass.new_zeros(()).expand_as(mass)), State(sums)
+
+
+def _exponential_step(q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> tuple[Sums, State]:
+    """From the features' logarithms. Keys are relative to the largest so far, and a gate rescales the state to match."""
+    peaks = k.detach().amax(3).nan_to_num().clamp(-FAR, FAR).long() - HEADROOM
+    if options.real_keys is not None:
+        peaks = peaks.where(options.real_keys[:, None], -2 * FAR)
+    peaks = pad(peaks, (1, 0), value=-2 * FAR) if state.level is None else torch.cat([state.level, peaks], 2)
+    # Each document is lifted above the one before, so that one running maximum serves all.
+    lift = 0 if options.gates is None else pad((options.gates == -torch.inf).cumsum(2), (1, 0)) * (4 * FAR)
+    levels = (peaks + lift).cummax(2).values - lift
+    gates = levels.diff().to(k.dtype).mul(-LOG2_E).clamp(max=0)
+    gates = gates if options.gates is None else gates + options.gates
+
+    query_level, key_level = q.detach().amax(3) - HEADROOM, levels[..., 1:].to(k.dtype)
+    # A padded key may lie far above the level.
+    q, k = (q - query_level[..., None]).exp_(), only_real(k - key_level[..., None], options.real_keys).exp_()
+    out, mass, sums = scan(q, k, v, state.sums, options._replace(gates=gates))
+    if out.requires_grad:
+        # The gradient divides by the mass, and where that is about to underflow, it would overflow.
+        out = out.where(mass[..., None] > torch.finfo(mass.dtype).tiny * 2**26, out.detach())
+    met = key_level if options.causal else levels[..., -1:].to(k.dtype)
+    level = (query_level.unflatten(1, (k.shape[1], -1)) + met[:, :, None]).flatten(1, 2)
+    return Sums(out, mass, level), State(sums, levels[..., -1:])
+
+
+def _called(features: Callable[[Tensor], Tensor], q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """A piece may have no queries or no keys, and the map is spared those."""
+
+    def call(x: Tensor) -> Tensor:
+        y = features(x)
+        if not isinstance(y, Tensor) or y.shape[:-1] != x.shape[:-1] or not y.is_floating_point() or not y.shape[-1]:
+            found = f"{y.dtype} {tuple(y.shape)}" if isinstance(y, Tensor) else type(y).__name__
+            raise ValueError(f"a feature map must turn {tuple(x.shape)} into floats along the last axis, not {found}")
+        return y if y.dtype == x.dtype else y.to(wide(x.dtype))
+
+    if not q.shape[2]:
+        return (k := call(k)).new_empty(*q.shape[:3], k.shape[3]), k
+    return (q := call(q)), call(k) if k.shape[2] else q.new_empty(*k.shape[:3], q.shape[3])
