@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from foveate.kernels.tensors import wide
 from foveate.methods.base import OPTIONS, Call, Method, Result, weights_shape, without_autocast
@@ -73,11 +74,13 @@ def _attend_to_few(call: Call, for_keys: Tensor, for_values: Tensor, has_keys: T
     Otherwise each of many short documents would hold `rank` keys and values of its own.
     """
     (batch, heads, q_len, size), (_, kv_heads, length, _) = call.q.shape, call.k.shape
-    scores = call.q.to(call.k.dtype).reshape(batch, kv_heads, -1, size) @ call.k.mT
-    scores = scores.view(batch, heads, q_len, length).transpose(0, 1).reshape(1, heads, -1, length)
-    shared = call._replace(q=scores, k=for_keys[None, None], v=for_values[None, None], packing=Packing())
-    weights, lse = shared.softmax(Full())
-    weights = weights.reshape(heads, batch, q_len, length).transpose(0, 1).reshape(batch, kv_heads, -1, length)
+    scores = (call.q.to(call.k.dtype).reshape(batch, kv_heads, -1, size) @ call.k.mT).view(batch, heads, q_len, length)
+    # The length serves as the head size, and a GPU compiles a kernel for each of those.
+    q, k, v = (pad(x, (0, -length % 16)) for x in (scores.transpose(0, 1).flatten(1, 2), for_keys, for_values))
+    weights, lse = call._replace(q=q[None], k=k[None, None], v=v[None, None], packing=Packing()).softmax(Full())
+    weights = (
+        weights[0, :, :, :length].unflatten(1, (batch, q_len)).transpose(0, 1).reshape(batch, kv_heads, -1, length)
+    )
     if lse is not None:
         lse, sinks = lse.reshape(heads, batch, q_len).transpose(0, 1), call.scoring.sink_logits
         if has_keys is not None:

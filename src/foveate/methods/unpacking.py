@@ -4,6 +4,7 @@ Tokens are gathered and never scattered, since a scattered sum takes atomics on 
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ from foveate.planning.counting import take
 def by_document(function: Callable[[Call], Result], call: Call) -> Result:
     """Run a `function` that knows only key masks, on a few left-padded batches of documents of similar lengths.
 
-    Padding at most doubles the tokens. It repeats a document's first query, and may sit under queries that outnumber
-    their document's keys, so `function` should void no query.
+    Padding at most doubles the tokens, and repeats a document's first query. A query beyond the number of its
+    document's keys may sit at a padded slot, so a `function` that takes such calls must void no query.
     """
     if call.packing.documents is None:
         return function(call)
@@ -28,10 +29,11 @@ def by_document(function: Callable[[Call], Result], call: Call) -> Result:
 
 def with_finite_padding(call: Call) -> Call:
     """For methods that void no query: one at a padded slot becomes zero if it holds NaN, to spare the gradients."""
-    if call.packing.key_mask is None:
+    real = None if call.packing.key_mask is None else call.numbering().real_queries
+    if real is None:
         return call
     finite = call.q.detach().sum((1, 3), dtype=wide(call.q.dtype)).isfinite()
-    return call._replace(q=only_real(call.q, finite | call.numbering().real_queries))  # type: ignore[operator]
+    return call._replace(q=only_real(call.q, real | finite))
 
 
 def real_tokens(
@@ -66,24 +68,34 @@ def block_means(x: Tensor, block: int) -> Tensor:
     return torch.cat([block_means(whole, block), last.mean(2, keepdim=True, dtype=dtype)], 2)
 
 
-def _in_batches(function: Callable[[Call], Result], call: Call) -> Result:
-    batch, _, q_len, kv_len = call.shape
-    rows, real_rows, slots, real_slots = zip(*_layouts(call))
-    pieces = []
-    for x, indices in ((call.q, rows), (call.k, slots), (call.v, slots)):
-        # One gather for all batches, since the gradient of each is as large as the input.
-        tokens = _as_tokens(x).index_select(0, _joined(indices)).split([index.numel() for index in indices])
-        pieces.append([_as_batch(part, len(index)) for part, index in zip(tokens, indices)])
+class _Layout(NamedTuple):
+    """The queries or the keys of one batch of documents."""
 
-    results, key_mask, seed = [], call.packing.key_mask, call.scoring.seed
-    for number, (q, k, v, index, real) in enumerate(zip(*pieces, slots, real_slots)):
+    indices: Tensor  # (documents, width) into the flat `batch * length` tokens
+    filled: Tensor  # (documents, width) False at the padding that the layout adds
+    is_ragged: bool  # whether it adds any
+
+    @staticmethod
+    def of(stops: Tensor, lengths: Tensor, shortest: int, longest: int) -> "_Layout":
+        width, lengths = max(longest, 1), lengths[:, None]
+        back = torch.arange(width, 0, -1, device=stops.device)
+        return _Layout(stops[:, None] - back.minimum(lengths.clamp(min=1)), back <= lengths, shortest < width)
+
+
+def _in_batches(function: Callable[[Call], Result], call: Call) -> Result:
+    (batch, _, q_len, kv_len), key_mask, seed = call.shape, call.packing.key_mask, call.scoring.seed
+    queries, keys = _layouts(call)
+    inputs, results = zip(_laid_out(call.q, queries), _laid_out(call.k, keys), _laid_out(call.v, keys)), []
+    for number, ((q, k, v), layout) in enumerate(zip(inputs, keys)):
+        real = layout.filled if layout.is_ragged else None
         if key_mask is not None:
-            real = real & key_mask.expand(batch, kv_len).take(index)
+            real = layout.filled & key_mask.expand(batch, kv_len).take(layout.indices)
         # With one seed, every batch would drop the same pairs.
         scoring = call.scoring if seed is None else call.scoring._replace(seed=seed ^ number)
         results.append(function(call._replace(q=q, k=k, v=v, packing=Packing(real), scoring=scoring)))
 
-    places = _joined(rows).where(_joined(real_rows), batch * q_len).argsort()[: batch * q_len]
+    rows = torch.cat([layout.indices.where(layout.filled, batch * q_len).flatten() for layout in queries])
+    places = rows.argsort()[: batch * q_len]
 
     def repacked(parts: list[Tensor]) -> Tensor:
         return _as_batch(torch.cat([_as_tokens(part) for part in parts]).index_select(0, places), batch)
@@ -92,35 +104,33 @@ def _in_batches(function: Callable[[Call], Result], call: Call) -> Result:
     return out, repacked([lse for _, lse in results if lse is not None]) if call.needs_lse else None
 
 
-def _layouts(call: Call) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """For each batch, `(documents, width)`: its queries' flat indices and which are real, then its keys'."""
+def _layouts(call: Call) -> list[list[_Layout]]:
+    """The queries' and the keys'. Documents share a batch if both of their lengths round up to the same power of 2."""
     batch, _, q_len, kv_len = call.shape
     # Without the key mask, positions count slots.
     numbering = call._replace(packing=call.packing._replace(key_mask=None)).numbering()
     position, length = (x.expand(batch, q_len) for x in (numbering.queries.position, numbering.queries.length))
     last_rows = (position == length - 1).flatten().nonzero()[:, 0]
-    ends = numbering.origin + length + kv_len * torch.arange(batch, device=length.device)[:, None]
-    stops = torch.stack([last_rows + 1, ends.take(last_rows)])
+    key_stops = numbering.origin + length + kv_len * torch.arange(batch, device=length.device)[:, None]
+    stops = torch.stack([last_rows + 1, key_stops.take(last_rows)])
     lengths = torch.stack([last_rows.diff(prepend=last_rows.new_full((1,), -1)), length.take(last_rows)])
 
     octaves = lengths.clamp(min=1).float().log2().ceil()
     kinds, order = (32 * octaves[0] + octaves[1]).sort(stable=True)
     counts = kinds.unique_consecutive(return_counts=True)[1].tolist()
-    stops, lengths = (x[:, order].split(counts, 1) for x in (stops, lengths))
-    widths = torch.stack([part.amax(1) for part in lengths]).clamp(min=1).tolist()
+    stops, lengths = stops[:, order], lengths[:, order]
+    extremes = torch.stack([torch.stack(part.aminmax(dim=1), 1) for part in lengths.split(counts, 1)], 1).tolist()
     return [
-        (*_left_padded(stop[0], size[0], width[0]), *_left_padded(stop[1], size[1], width[1]))
-        for stop, size, width in zip(stops, lengths, widths)
+        [_Layout.of(stop, size, *extreme) for stop, size, extreme in zip(ends.split(counts), sizes.split(counts), side)]
+        for ends, sizes, side in zip(stops, lengths, extremes)
     ]
 
 
-def _left_padded(stops: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    back, lengths = torch.arange(width, 0, -1, device=stops.device), lengths[:, None]
-    return stops[:, None] - back.minimum(lengths.clamp(min=1)), back <= lengths
-
-
-def _joined(parts: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat([part.flatten() for part in parts])
+def _laid_out(x: Tensor, layouts: list[_Layout]) -> list[Tensor]:
+    # One gather for all batches, since the gradient of each gather is as large as `x`.
+    indices = [layout.indices.flatten() for layout in layouts]
+    parts = _as_tokens(x).index_select(0, torch.cat(indices)).split([len(index) for index in indices])
+    return [_as_batch(part, len(layout.indices)) for part, layout in zip(parts, layouts)]
 
 
 def _as_tokens(x: Tensor) -> Tensor:
