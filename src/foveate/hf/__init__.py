@@ -3,10 +3,11 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from foveate.hf import attention, masks
+from foveate.hf.placing import layer_methods
 from foveate.hf.recording import density
 from foveate.hf.switching import NAME, apply, remove
 
-__all__ = ["apply", "density", "remove"]
+__all__ = ["apply", "density", "layer_methods", "remove"]
 
 AttentionInterface.register(NAME, attention.attend)
 # Without a mask function under the same name, transformers drops the padding.

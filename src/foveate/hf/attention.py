@@ -1,6 +1,6 @@
 """The function that a switched layer calls."""
 
-from typing import Any
+from typing import Any, SupportsInt
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,15 @@ from foveate import engine
 from foveate.biases import RelativeBias
 from foveate.engine.arguments import checked_inputs, checked_scoring
 from foveate.engine.biasing import checked_bias
+from foveate.engine.work import Work
 from foveate.hf import buckets
+from foveate.hf.calls import call_for
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask, from_argument
-from foveate.hf.recording import Call, record
+from foveate.hf.recording import record
 from foveate.kernels.scoring import Bias, Scoring
-from foveate.methods.base import checked_method
-from foveate.patterns import Pattern, Rule
+from foveate.methods.base import Method, checked_method, run
+from foveate.patterns import Full, Pattern, Rule
 from foveate.planning import Packing
 
 # Models hand all of their keyword arguments down, and most have nothing to do with attention. These would change it.
@@ -47,10 +49,17 @@ def attend(
     if mask.spare:
         k, v = k[:, :, : -mask.spare], v[:, :, : -mask.spare]
     bias = _bias(buckets.received(module, position_bias), mask, q, k)
+    if bias is not None:
+        scoring = scoring._replace(bias=bias)
     method = checked_method(getattr(module, "foveate_method", None))
-    # A rule made within a graph holds that graph's tensors, which the planner cannot reach.
-    run = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, method) else _run
-    return run(module, q, k, v, mask, method, scoring, bias, arguments).transpose(1, 2).contiguous(), None
+    if isinstance(method, Method) and not mask.is_local:
+        out = _run_method(module, q, k, v, mask, method, scoring, arguments)
+    else:
+        pattern = method if isinstance(method, Pattern) else Full()
+        # A rule made within a graph holds that graph's tensors, which the planner cannot reach.
+        runner = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, pattern) else _run_pattern
+        out = runner(module, q, k, v, mask, pattern, scoring, arguments)
+    return out.transpose(1, 2).contiguous(), None
 
 
 def _bias(bias: RelativeBias | Tensor | None, mask: ModelMask, q: Tensor, k: Tensor) -> Bias | None:
@@ -66,7 +75,23 @@ def _bias(bias: RelativeBias | Tensor | None, mask: ModelMask, q: Tensor, k: Ten
     return checked_bias(bias, q, k, Packing(first_query=first_query))
 
 
-def _run(
+def _run_method(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: ModelMask,
+    method: Method,
+    scoring: Scoring,
+    arguments: dict[str, Any],
+) -> Tensor:
+    work: list[SupportsInt] = []
+    out, _ = run(method, call_for(method, module, q, k, v, mask, scoring, arguments)._replace(work=work))
+    record(module, work, q, k, mask)
+    return out
+
+
+def _run_pattern(
     module: nn.Module,
     q: Tensor,
     k: Tensor,
@@ -74,18 +99,14 @@ def _run(
     mask: ModelMask,
     method: Pattern,
     scoring: Scoring,
-    bias: Bias | None,
     arguments: dict[str, Any],
 ) -> Tensor:
     pattern, packing, plans = layout_for(mask, method, q, k, arguments)
-    shapes = q.shape, k.shape, v.shape, None if bias is None else bias.values.shape
-    record(module, Call(shapes, q.dtype, q.device, pattern, packing, scoring, mask.causal, mask.first_query))
-    if bias is not None:
-        scoring = scoring._replace(bias=bias)
+    record(module, (Work.of(q, k, v, pattern, packing, scoring),), q, k, mask)
     return engine.attend(q, k, v, pattern, packing, scoring, needs_lse=False, plans=plans)[0]
 
 
-_run_outside_graph = torch.compiler.disable(_run)
+_run_outside_graph = torch.compiler.disable(_run_pattern)
 
 
 def _makes_rule(mask: ModelMask, method: Pattern) -> bool:

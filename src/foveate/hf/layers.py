@@ -19,6 +19,7 @@ _UNDERSTOOD = frozenset(
     | {"deterministic", "position_bias"}
 )
 _CROSS = re.compile("cross_?att|encoder_attn|encdec", re.IGNORECASE)
+_LOCAL = re.compile("sliding|chunked")
 
 
 def check_switchable(model: nn.Module) -> None:
@@ -51,6 +52,23 @@ def parts(model: nn.Module) -> list[PreTrainedModel]:
 
 def self_attention_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for path, layer in _attention_layers(model).items() if not _is_cross(path, layer)]
+
+
+def is_causal(layer: nn.Module) -> bool:
+    """As far as the layer tells before it runs. A config can take a decoder's causal mask away."""
+    declared = getattr(layer, "is_causal", getattr(layer, "is_decoder", False))
+    return bool(declared and getattr(getattr(layer, "config", None), "is_causal", True))
+
+
+def is_local(layer: nn.Module) -> bool:
+    """Whether the model keeps this layer to a window or to chunks, as far as it tells before it runs."""
+    config, index = getattr(layer, "config", None), getattr(layer, "layer_idx", None)
+    kinds = getattr(config, "layer_types", None) or []
+    if index is not None and index < len(kinds):
+        return bool(_LOCAL.search(kinds[index]))
+    # A config may carry a `sliding_window` that its model has no code for.
+    can_slide = any(_LOCAL.search(name) for method in _callers(layer) for name in method.__globals__)
+    return can_slide and bool(getattr(layer, "sliding_window", getattr(config, "sliding_window", None)))
 
 
 def _is_cross(path: str, layer: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from foveate.engine.arguments import Documents, checked_packing
 from foveate.functional import documents_from_cu_seqlens
 from foveate.hf.masks import ModelMask
 from foveate.hf.probing import shifted
+from foveate.methods.base import Method
 from foveate.patterns import Full, Pattern, Rule
 from foveate.patterns.blocks import BigBird
 from foveate.patterns.grids import OnGrid
@@ -41,7 +42,7 @@ def _join(mask: ModelMask, method: Pattern, q: Tensor, k: Tensor, arguments: dic
         raise ValueError(
             f"the model's mask is for {mask.q_len} queries and {mask.kv_len} keys, but a layer has {q_len} and {kv_len}"
         )
-    documents = _listed_documents(q, k, arguments)
+    documents = listed_documents(q, k, arguments)
     # The model's mask goes by slot. Only a method needs to know the positions.
     first_query = dropped = None
     if not isinstance(method, Full):
@@ -66,18 +67,11 @@ def _for_cache(method: Pattern, mask: ModelMask) -> Pattern:
             "`generate` makes one unless its own model is switched: call fv.hf.apply on the outermost model, and give "
             "any attention_mask two axes"
         )
-    # `apply` knows cross-attention by its name. Here it shows as a first query with more or fewer keys than queries.
-    if not mask.causal and mask.first_query is not None and not torch.compiler.is_compiling() and not mask.first_query:
-        raise ValueError(f"{method!r} was given to what looks like cross-attention: list None for that layer")
+    check_self_attention(method, mask)
     first_query = mask.kv_len - mask.q_len if mask.first_query is None else mask.first_query
 
     def follow(leaf: Pattern) -> Pattern:
-        if isinstance(leaf, BigBird):
-            raise ValueError("bigbird's layout depends on the length, so it cannot use a cache: pass use_cache=False")
-        if isinstance(leaf, OnGrid):
-            raise ValueError(
-                f"{leaf!r} needs its whole grid in one call, so it cannot use a cache: pass use_cache=False"
-            )
+        check_cacheable(leaf)
         if isinstance(leaf, Rule):
             return Rule(shifted(leaf.mask_mod, first_query + mask.kv_offset, mask.kv_offset))
         return leaf
@@ -85,7 +79,20 @@ def _for_cache(method: Pattern, mask: ModelMask) -> Pattern:
     return method.replace(follow)
 
 
-def _listed_documents(q: Tensor, k: Tensor, arguments: dict[str, Any]) -> Documents | None:
+def check_self_attention(method: Pattern | Method, mask: ModelMask) -> None:
+    # `apply` knows cross-attention by its name. Here it shows as a first query with more or fewer keys than queries.
+    if not mask.causal and mask.first_query is not None and not torch.compiler.is_compiling() and not mask.first_query:
+        raise ValueError(f"{method!r} was given to what looks like cross-attention: list None for that layer")
+
+
+def check_cacheable(leaf: Pattern) -> None:
+    if isinstance(leaf, BigBird):
+        raise ValueError("bigbird's layout depends on the length, so it cannot use a cache: pass use_cache=False")
+    if isinstance(leaf, OnGrid):
+        raise ValueError(f"{leaf!r} needs its whole grid in one call, so it cannot use a cache: pass use_cache=False")
+
+
+def listed_documents(q: Tensor, k: Tensor, arguments: dict[str, Any]) -> Documents | None:
     """From flash-attn's cumulative lengths, which `DataCollatorWithFlattening` supplies."""
     of_queries, of_keys = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
     if of_queries is None:

@@ -13,8 +13,11 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.logging import set_tqdm_hook
 
+from foveate.hf.calls import check_causal
 from foveate.hf.heads import SplitModel
-from foveate.hf.layers import check_switchable
+from foveate.hf.layers import check_switchable, is_causal, self_attention_layers
+from foveate.methods import Method
+from foveate.patterns import Pattern
 
 # Found in the name of a class that predicts tokens.
 _PREDICTS_TOKENS = re.compile("CausalLM|MaskedLM|LMHead|DoubleHeads|ConditionalGeneration|PreTraining")
@@ -65,6 +68,12 @@ class Checkpoint:
         if max(ids, default=0) >= (known := self.outline.config.get_text_config().vocab_size):
             raise ValueError(f"the tokenizer of {self.name!r} gives token {max(ids):,}, but the model knows {known:,}")
         return ids
+
+    def check(self, method: Pattern | Method) -> None:
+        """Refuse a method that is not causal, if the model is."""
+        for layer in self_attention_layers(self.outline):
+            if isinstance(method, Method) and is_causal(layer):
+                check_causal(method, layer)
 
     def load(self, device: torch.device, dtype: torch.dtype | None) -> SplitModel:
         """The model, in the checkpoint's dtype unless one is given."""

@@ -34,6 +34,8 @@ class ModelMask:
     spare: int = 0  # unused slots of a static cache, which follow the `kv_len` keys and are cut off
     bias: Tensor | None = None  # (batch or 1, heads or 1, q_len, kv_len) an additive mask that does more than hide
     is_dense: bool = False  # it came as a tensor, which does not tell where the queries lie in a cache
+    is_local: bool = False  # it has a window or chunks, even if they hide nothing at this length
+    is_plain: bool = True  # it is known to have no window, chunks or overlay
     layouts: dict[Any, Any] = field(default_factory=dict)  # what the layers have worked out from this mask
 
     # transformers hands a mask with four axes on as it is.
@@ -47,6 +49,20 @@ class ModelMask:
     def is_partial(self) -> bool:
         """Whether the queries are other than the keys: there is a cache, or this is cross-attention."""
         return self.q_len != self.kv_len or self.first_query is not None or self.dropped is not None
+
+    def has_overlay(self) -> bool:
+        """Whether it takes more than padding, causality and packed documents to describe it."""
+        if self.is_plain or self.kv_len == 1:
+            return False
+        if self.key_ranges is None or self.cuts is None:
+            return True
+        if torch.compiler.is_compiling():
+            return False
+        rows = torch.arange(self.q_len, device=self.cuts.device)
+        starts, stops = self.key_ranges
+        differs = (starts != (rows * self.cuts).cummax(1).values) | ((stops != rows + 1) & self.causal)
+        self.is_plain = not differs.any()
+        return not self.is_plain
 
     def contiguous(self) -> "ModelMask":
         return self
@@ -107,12 +123,13 @@ def describe(
         mask.first_query = torch.full((), first_query, device=device)
 
     probe = Probe(mask_function, batch_size, q_length, kv_length, q_offset, kv_offset, torch.device(device))
-    is_plain = mask_function is causal_mask_function or mask_function is bidirectional_mask_function
+    mask.is_local = local_size is not None
+    mask.is_plain = mask_function is causal_mask_function or mask_function is bidirectional_mask_function
     # An overlay joined by `or`, such as blocks of image tokens, need not leave one range.
     is_arbitrary = use_vmap or getattr(mask_function, "__name__", "") == "or_mask"
     if is_arbitrary:
         mask.pattern = Rule(shifted(mask_function, q_offset, kv_offset))
-    elif is_plain or (local_size is not None and may_read and probe.reaches_corners(causal)):
+    elif mask.is_plain or (mask.is_local and may_read and probe.reaches_corners(causal)):
         if causal:
             _make_causal(mask, first_query, device)
         return mask
@@ -138,6 +155,7 @@ def from_argument(given: object, q: Tensor, k: Tensor, causal: bool, sliding_win
         raise ValueError(f"a causal layer with no mask cannot tell where {q_len} queries lie among {kv_len} keys")
     elif sliding_window is not None:
         mask.pattern = Window(sliding_window - 1, 0 if causal else sliding_window - 1)
+        mask.is_local, mask.is_plain = True, False
     elif causal:
         mask.pattern = Causal()
     return mask

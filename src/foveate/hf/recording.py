@@ -1,26 +1,20 @@
 """Each layer notes its last call, without the activations. The pairs are counted only when somebody asks."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, SupportsInt
 
 import torch
 from torch import Tensor, nn
 
-from foveate import kernels
-from foveate.engine import passes, vendor
 from foveate.hf.layers import parts
+from foveate.hf.masks import ModelMask
 from foveate.hf.switching import NAME
-from foveate.kernels.scoring import Bias, Scoring
-from foveate.patterns import Pattern
-from foveate.planning import Packing
 
 
-class Call(NamedTuple):
-    shapes: tuple[torch.Size, torch.Size, torch.Size, torch.Size | None]  # of q, k, v and the bias
-    dtype: torch.dtype
-    device: torch.device
-    pattern: Pattern
-    packing: Packing
-    scoring: Scoring  # without the bias, which is an activation too
+class Record(NamedTuple):
+    work: Sequence[SupportsInt]
+    q_shape: torch.Size
+    kv_len: int
     causal: bool
     first_query: Tensor | None
 
@@ -29,27 +23,18 @@ class Call(NamedTuple):
         return type(None), ()
 
     def dense_pairs(self) -> int:
-        (batch, heads, q_len, _), kv_len = self.shapes[0], self.shapes[1][2]
+        batch, heads, q_len, _ = self.q_shape
         if not self.causal:
-            return batch * heads * q_len * kv_len
-        earlier = kv_len - q_len if self.first_query is None else int(self.first_query)
-        return batch * heads * int((torch.arange(1, q_len + 1) + earlier).clamp(0, kv_len).sum())
-
-    def computed_pairs(self) -> int:
-        blank = torch.empty((), dtype=self.dtype, device=self.device)
-        q, k, v = (blank.expand(shape) for shape in self.shapes[:3])
-        scoring = self.scoring._replace(bias=None if self.shapes[3] is None else Bias(blank.expand(self.shapes[3])))
-        if vendor.serves(q, k, v, self.pattern, self.packing, scoring):
-            return self.dense_pairs()
-        plan = passes.plan(q, k, self.pattern, self.packing, False)
-        return 0 if plan is None else kernels.backend_for(self.device).computed_pairs(q, v, plan, scoring)
+            return batch * heads * q_len * self.kv_len
+        earlier = self.kv_len - q_len if self.first_query is None else int(self.first_query)
+        return batch * heads * int((torch.arange(1, q_len + 1) + earlier).clamp(0, self.kv_len).sum())
 
 
-def record(layer: nn.Module, call: Call) -> None:
+def record(layer: nn.Module, work: Sequence[SupportsInt], q: Tensor, k: Tensor, mask: ModelMask) -> None:
     # A compiled checkpoint may have no side effect.
     if not (layer.training and torch.compiler.is_compiling()):
         # This skips the search for parameters in `nn.Module.__setattr__`, which a step of generation would notice.
-        object.__setattr__(layer, "foveate_call", call)
+        object.__setattr__(layer, "foveate_call", Record(work, q.shape, k.shape[2], mask.causal, mask.first_query))
 
 
 def density(model: nn.Module) -> float:
@@ -59,7 +44,7 @@ def density(model: nn.Module) -> float:
     """
     parts(model)
     calls = [call for layer in filter(_is_switched, model.modules()) if (call := vars(layer).get("foveate_call"))]
-    counts = [(call.computed_pairs(), call.dense_pairs()) for call in calls]
+    counts = [(sum(map(int, call.work)), call.dense_pairs()) for call in calls]
     total = sum(dense for _, dense in counts)
     if total == 0:
         raise ValueError("density needs a forward pass after fv.hf.apply, and compiled training does not record one")

@@ -3,15 +3,14 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from transformers import PreTrainedConfig
 
 from foveate.hf import buckets
-from foveate.hf.layers import check_switchable, parts, self_attention_layers
-from foveate.methods.base import checked_method
-from foveate.patterns import Pattern
+from foveate.hf.layers import check_switchable, parts
+from foveate.hf.placing import Choice, placements
 
 NAME = "foveate"
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,20 +23,17 @@ class Before:
     implementation: str | None = None  # None for the default
 
 
-def apply(model: Model, method: Pattern | Sequence[Pattern | None] | None = None) -> Model:
+def apply(model: Model, method: Choice | Sequence[Choice] = None) -> Model:
     """Switch a transformers model to foveate in place, and return it. A second call replaces the first.
 
     Args:
         model: A transformers model, or a module that wraps one. If it cannot be switched, it is left as it was.
-        method: A pattern, which each self-attention layer intersects with the model's own mask, or a list with one
-            for each such layer. None keeps the model's own masks and results.
+        method: For every self-attention layer, or a list with one for each. A pattern is intersected with the model's
+            own mask. Of any other method, each layer without a window gets its own copy, whose weights join the
+            model's. None keeps the model's own masks and results.
     """
     check_switchable(model)
-    layers = self_attention_layers(model)
-    listed: Sequence[Any] = method if isinstance(method, list | tuple) else [method] * len(layers)
-    if len(listed) != len(layers):
-        raise ValueError(f"{type(model).__name__} has {len(layers)} self-attention layers, not {len(listed)}")
-    methods = [checked_method(one) for one in listed]
+    methods = placements(model, method)
 
     for part in parts(model):
         current = part.config._attn_implementation
@@ -45,7 +41,7 @@ def apply(model: Model, method: Pattern | Sequence[Pattern | None] | None = None
     for config in _own_configs(model):
         config._attn_implementation_internal = NAME
     _forget(model, "foveate_method", "foveate_call")
-    for layer, one in zip(layers, methods):
+    for layer, one in methods.items():
         layer.foveate_method = one  # type: ignore[assignment]
     buckets.attach(model)
     return model
@@ -89,6 +85,7 @@ def _held_configs(model: nn.Module) -> list[tuple[nn.Module, str, PreTrainedConf
 
 
 def _forget(model: nn.Module, *names: str) -> None:
-    for module in model.modules():
+    for module in list(model.modules()):
         for name in names:
-            vars(module).pop(name, None)
+            if name in vars(module) or name in module._modules:
+                delattr(module, name)
