@@ -2,12 +2,15 @@
 
 import gc
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from foveate.analysis.bench import extremes, floor, ladder, peers, race
+import foveate as fv
+from foveate.analysis.bench import extremes, floor, ladder, methods, peers, race
 from foveate.analysis.bench.floor import visible_pairs
 from foveate.cli import main
 
@@ -49,7 +52,7 @@ def test_the_peers_rule_is_foveates_pattern(name, seed):
 
 
 def test_json_has_every_row_beside_its_peers(capsys):
-    status, out, _ = run(capsys, "--device", "cpu", "--tokens", "300", "--json")
+    status, out, _ = run(capsys, *ladder.ROWS, *extremes.EXTREMES, "--device", "cpu", "--tokens", "300", "--json")
     report = json.loads(out)
     assert status == 0 and [row["row"] for row in report["rows"]] == list(ladder.ROWS)
     for standing in (row[mode] for row in report["rows"] for mode in ("forward", "backward")):
@@ -60,6 +63,43 @@ def test_json_has_every_row_beside_its_peers(capsys):
         assert standing["speedup"] == pytest.approx(fastest / standing["foveate"]["seconds"])
         assert standing["foveate"]["peak_bytes"] >= 8 * 280 * 64 * 4 and standing["floor_seconds"] > 0
     assert [len(report[name]) for name in ("small_calls", "planning", "growth")] == [3, 3, 2]
+
+
+@pytest.mark.parametrize("shapes", [[], ["--random-shapes", "1"]], ids=["published", "random"])
+def test_methods_share_their_timings_of_dense_attention(shapes, capsys, monkeypatch):
+    prepared, prepare = [], peers._sdpa
+    monkeypatch.setattr(peers, "_sdpa", lambda backend, causal: prepared.append(causal) or prepare(backend, causal))
+    names = [name for name in methods.METHOD_ROWS if name != "linear-polynomial" or not shapes]
+    status, out, _ = run(capsys, *names, "--device", "cpu", "--tokens", "128", "--json", *shapes)
+    report = json.loads(out)
+    assert status == 0 and [row["row"] for row in report["rows"]] == names and not report["sparse_geometric_means"]
+    # Two head sizes when causal and one when not, each with and without the backward pass.
+    assert sorted(prepared) == [False] * 2 + [True] * 4
+    for mode in ("forward", "backward"):
+        dense = {row["row"]: row[mode]["peers"] for row in report["rows"]}
+        assert dense["linformer"] == dense["nystrom"] != dense["pooled"] == dense["mix-pooled"]
+        for row in report["rows"]:
+            [peer] = row[mode]["peers"]
+            assert row[mode]["speedup"] == pytest.approx(peer["seconds"] / row[mode]["foveate"]["seconds"])
+            assert (row[mode]["floor_seconds"] is not None) == (row["row"] in ("linear-64", "linear-128"))
+
+
+def test_every_method_has_a_row(capsys):
+    rows = {name: methods.make_method_row(name, CPU) for name in methods.METHOD_ROWS}
+    assert {type(row.method).__name__ for row in rows.values()} == set(fv.methods.__all__) - {"Method"}
+    assert (rows["linear-128"].size, rows["pooled"].size) == ((1, 8, 8, 8192, 128), (1, 8, 8, 16384, 64))
+    status, out, _ = run(capsys, "linear-64", "nystrom", "--device", "cpu", "--tokens", "128", "--no-backward")
+    assert status == 0 and out.count("dense SDPA") == 2 and "geometric mean" not in out
+
+
+def test_flash_linear_attention_is_handed_features_with_heads_inside_tokens(monkeypatch):
+    def chunk_linear_attn(q, k, v, normalize):
+        weights = torch.einsum("bihd,bjhd->bhij", q, k).tril()
+        return torch.einsum("bhij,bjhd->bihd", weights / weights.sum(3, keepdim=True) ** normalize, v), None
+
+    monkeypatch.setitem(sys.modules, "fla.ops.linear_attn", SimpleNamespace(chunk_linear_attn=chunk_linear_attn))
+    q, (k, v) = torch.randn(1, 4, 9, 8), torch.randn(2, 1, 2, 9, 8)
+    torch.testing.assert_close(peers._fla("chunk")(q, k, v, None), fv.attention(q, k, v, fv.Linear(causal=True)))
 
 
 def test_a_peer_with_another_result_counts_for_nothing(capsys, monkeypatch):

@@ -86,6 +86,33 @@ def test_a_vision_language_model_is_a_causal_model_of_its_text(tmp_path, name, t
     assert (comparison.causal, window.kl > 1e-4, window.recall is not None) == (True, True, True)
 
 
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("LlamaForCausalLM", ["Performer(8, 16, causal=True)", "Mix(Window(7, 0), Pooled(8, causal=True))"]),
+        ("BertForMaskedLM", ["Linformer(64, 8)", "Nystrom(8)"]),
+    ],
+)
+def test_other_methods_give_the_figures_of_the_switched_model(tmp_path, name, texts):
+    model = save(tmp_path, name)
+    rows = compare(tmp_path, [texts[0], fv.parse(texts[1])], text=TEXT, tokens=64).results[1:]
+    ids = [START, *encoded(TEXT[:63])]
+    task = quality.next_tokens(ids) if "Causal" in name else quality.masked_tokens(ids, MASK)
+    for row, text in zip(rows, texts, strict=True):
+        logits = dense_output(fv.hf.apply(model, fv.parse(text)), task.tokens)
+        assert row.loss == pytest.approx(F.cross_entropy(logits[task.positions], task.targets).item(), rel=1e-4)
+        assert row.kl > 1e-4 and 0 < row.density <= 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("Nystrom(8)", r"Nystrom\(8\) is not causal"), ("Performer(64, causal=True)", "size 64, but these have size 8")],
+)
+def test_a_method_that_does_not_suit_the_model_is_refused(llama, text, message):
+    with pytest.raises(ValueError, match=message):
+        compare(llama, fv.parse(text), text=TEXT, tokens=64)
+
+
 def test_a_vision_language_model_that_sees_ahead_is_refused(tmp_path):
     save_with_vision(tmp_path, "PaliGemmaForConditionalGeneration", "gemma", "siglip_vision_model")
     with pytest.raises(ValueError, match="paligemma reads its prompt both ways"):

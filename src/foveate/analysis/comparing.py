@@ -10,6 +10,7 @@ from foveate.analysis import quality
 from foveate.analysis.measuring import environment, usable_device
 from foveate.analysis.results import Comparison
 from foveate.analysis.texts import Text
+from foveate.methods import Method
 from foveate.parsing import parse
 from foveate.patterns import Pattern
 
@@ -24,7 +25,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def compare(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
-    methods: Sequence[str | Pattern] = (),
+    methods: Sequence[str | Pattern | Method] = (),
     *,
     text: str | os.PathLike[str] | None = None,
     tokens: int | None = None,
@@ -38,14 +39,14 @@ def compare(
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
-        methods: Patterns, or text for `fv.parse`. The default is a few that suit the model and the length.
+        methods: Patterns, other methods, or text for `fv.parse`. The default is a few patterns that suit the model.
         text: A string to read, or a `Path` to a UTF-8 file. The default is Python's reference manual.
         tokens: The input's length. The default is 8,192, or as many as the model takes and the text has.
         device: The default is a GPU if there is one.
         dtype: The default is float32 on a CPU and the checkpoint's own on a GPU.
         progress: Called with a few words before each slow step.
     """
-    named = [_named(method) for method in ([methods] if isinstance(methods, str | Pattern) else methods)]
+    named = [_named(method) for method in ([methods] if isinstance(methods, str | Pattern | Method) else methods)]
     device = usable_device(device)
     dtype = _chosen_dtype(dtype, device)
     if tokens is not None and tokens < FEWEST_TOKENS:
@@ -59,6 +60,8 @@ def compare(
     checkpoint = Checkpoint.find(os.fspath(model))
     ids = _input(checkpoint, source, tokens)
     named = named or [_named(method) for method in default_methods(len(ids), checkpoint.causal)]
+    for _, method in named:
+        checkpoint.check(method)
     progress(f"Loading {checkpoint.name}")
     loaded = checkpoint.load(device, dtype)
     if checkpoint.causal and loaded.has_head:
@@ -85,7 +88,7 @@ def default_methods(length: int, causal: bool) -> list[str]:
     return ["Full()", f"longformer({span // 2 * 2}, [0])", f"bigbird({max(span // 8, 1)})"]
 
 
-def _named(method: str | Pattern) -> tuple[str, Pattern]:
+def _named(method: str | Pattern | Method) -> tuple[str, Pattern | Method]:
     return (method, parse(method)) if isinstance(method, str) else (repr(method), method)
 
 

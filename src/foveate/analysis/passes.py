@@ -11,6 +11,7 @@ from foveate import hf
 from foveate.analysis.measuring import Stopwatch, peak_bytes, timed
 from foveate.hf.heads import SplitModel
 from foveate.hf.watching import around_attention
+from foveate.methods import Method
 from foveate.patterns import Pattern
 
 FEWEST_WARM_LAYERS = 2
@@ -31,7 +32,7 @@ class _Warm(Exception):
 
 
 @contextmanager
-def switched(model: SplitModel, method: Pattern) -> Iterator[None]:
+def switched(model: SplitModel, method: Pattern | Method) -> Iterator[None]:
     hf.apply(model.model, method)
     try:
         yield

@@ -12,12 +12,13 @@ from foveate.analysis.passes import Pass
 from foveate.analysis.quality import Task
 from foveate.analysis.results import Row
 from foveate.hf.heads import SplitModel
+from foveate.methods import Method
 from foveate.patterns import Pattern
 
 
 @torch.inference_mode()
 def measure_rows(
-    model: SplitModel, task: Task, methods: list[tuple[str, Pattern]], progress: Callable[[str], None]
+    model: SplitModel, task: Task, methods: list[tuple[str, Pattern | Method]], progress: Callable[[str], None]
 ) -> list[Row]:
     tokens = task.tokens.to(model.model.device)
     progress("Warming up")
@@ -43,7 +44,7 @@ def measure_rows(
     return rows
 
 
-def _warm_up(model: SplitModel, tokens: Tensor, name: str, method: Pattern) -> Row | None:
+def _warm_up(model: SplitModel, tokens: Tensor, name: str, method: Pattern | Method) -> Row | None:
     """The method's row, if it fails already. A method that does not suit the input is bad input, and is refused."""
     try:
         with passes.switched(model, method):

@@ -22,13 +22,13 @@ def bench(
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")] = None,
     tokens: Annotated[int | None, typer.Option(help="Run the rows of the ladder at about this length.")] = None,
     random_shapes: Annotated[
-        int | None, typer.Option(metavar="SEED", help="Redraw lengths, head counts and pattern sizes.")
+        int | None, typer.Option(metavar="SEED", help="Redraw lengths, head counts and the methods' sizes.")
     ] = None,
     backward: Annotated[bool, typer.Option(help="Also time forward and backward together.")] = True,
     peers: Annotated[bool, typer.Option(help="Time the peers too, which takes most of the run.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the tables.")] = False,
 ) -> None:
-    """Time foveate beside FlexAttention, SDPA and FlashAttention."""
+    """Time foveate beside FlexAttention, SDPA, FlashAttention and flash-linear-attention."""
     from foveate.analysis import bench as ladder
 
     with printing.progress() as progress:
@@ -60,7 +60,7 @@ def _ladder(report: dict[str, Any]) -> Iterator[Table | str]:
         for row in rows:
             ours, peers, floor = (row[mode][part] for part in ("foveate", "peers", "floor_seconds"))
             cells = [row["row"], _ms(ours["seconds"]), _ms(ours["first_call_seconds"]), _mib(ours["peak_bytes"])]
-            cells.append(f"{ours['seconds'] / floor:.1f}")
+            cells.append("" if floor is None else f"{ours['seconds'] / floor:.1f}")
             lines = [
                 [
                     peer["name"],

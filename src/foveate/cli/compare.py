@@ -39,7 +39,8 @@ def compare(
 ) -> None:
     """Measure a model's time, memory and quality under each method.
 
-    The model reads a text with its own attention, then with each method intersected with its own mask.
+    The model reads a text with its own attention, then with each method. A pattern is intersected with the model's own
+    mask. Any other method takes the place of the layers that have no window, with untrained weights.
     """
     if plot:
         from foveate.analysis import plotting

@@ -10,9 +10,12 @@ import torch
 from foveate.analysis.bench.extremes import EXTREMES
 from foveate.analysis.bench.floor import Rates, visible_pairs
 from foveate.analysis.bench.ladder import ROWS, make_row
-from foveate.analysis.bench.race import Entry, Race
+from foveate.analysis.bench.methods import METHOD_ROWS, make_method_row
+from foveate.analysis.bench.race import Entry, Race, Yardsticks
 from foveate.analysis.measuring import environment, usable_device
 
+MAKERS = dict.fromkeys(ROWS, make_row) | dict.fromkeys(METHOD_ROWS, make_method_row)
+NAMES = (*MAKERS, *EXTREMES)
 SHORTEST, LONGEST = 128, 2**17
 LONGEST_WITH_MASKS = 16384  # a dense bias of this length takes 8 GiB
 GENERAL_PEERS = ("FlexAttention", "masked SDPA")  # those that take any pattern
@@ -29,11 +32,11 @@ def bench(
     progress: Callable[[str], None] = lambda doing: None,
 ) -> dict[str, Any]:
     """Run the named rows, or all of them. The result is what `foveate bench --json` prints."""
-    place, names = usable_device(device), list(dict.fromkeys(names or [*ROWS, *EXTREMES]))
+    place, names = usable_device(device), list(dict.fromkeys(names or NAMES))
     dtype = torch.float32 if place.type == "cpu" else torch.bfloat16
     for name in names:
-        if name not in ROWS and name not in EXTREMES:
-            raise ValueError(f"unknown row {name!r}: choose from {', '.join([*ROWS, *EXTREMES])}")
+        if name not in NAMES:
+            raise ValueError(f"unknown row {name!r}: choose from {', '.join(NAMES)}")
     longest = LONGEST_WITH_MASKS if peers and place.type == "cpu" else LONGEST
     if length is not None and not SHORTEST <= length <= longest:
         raise ValueError(f"the length must be from {SHORTEST} to {longest:,}, not {length:,}")
@@ -41,9 +44,10 @@ def bench(
     # On a GPU, biased rows count among the sparse ones.
     counted = ["sparse"] if place.type == "cpu" else ["sparse", "biased"]
     rates, rows = Rates.measure(place, dtype), []
-    for row in [make_row(name, place, random_shapes, length) for name in names if name in ROWS]:
-        race, pairs = Race(row, place, dtype, peers), visible_pairs(row, place)
-        result = {"row": row.name, "method": repr(row.pattern), "kind": row.kind, **row.size._asdict()}
+    yardsticks: Yardsticks = {}
+    for row in [MAKERS[name](name, place, random_shapes, length) for name in names if name in MAKERS]:
+        race, pairs = Race(row, place, dtype, peers, yardsticks), visible_pairs(row, place)
+        result = {"row": row.name, "method": repr(row.subject), "kind": row.kind, **row.size._asdict()}
         for mode in ("forward", "backward") if backward else ("forward",):
             entries = race.run(mode == "backward", lambda doing: progress(f"{row.name}, {mode}: {doing}"))  # noqa: B023
             result[mode] = _standings(entries, rates.floor(row, pairs, dtype, mode == "backward"))
@@ -57,7 +61,7 @@ def bench(
     return report
 
 
-def _standings(entries: list[Entry], floor: float) -> dict[str, Any]:
+def _standings(entries: list[Entry], floor: float | None) -> dict[str, Any]:
     ours, *peers = entries
     assert ours.seconds is not None
     speedups = {peer.name: peer.seconds / ours.seconds for peer in peers if peer.seconds is not None}

@@ -27,15 +27,22 @@ class Rates(NamedTuple):
                 multiplying = min(multiplying, _best(multiply, device))
         return Rates(2 * side**3 / multiplying, 2 * source.nbytes / copying)
 
-    def floor(self, row: Row, pairs: int, dtype: torch.dtype, backward: bool) -> float:
+    def floor(self, row: Row, pairs: int | None, dtype: torch.dtype, backward: bool) -> float | None:
         batch, heads, kv_heads, length, size = row.size
+        if row.kind == "linear":
+            # To write a token into the state and read it for a query takes the arithmetic of `size` pairs.
+            pairs = batch * heads * length * size
+        if pairs is None:
+            return None
         # Forward has two products and touches q, k, v and out. Backward has five, and also touches their gradients.
         products, touches = (7, 3) if backward else (2, 1)
         moved = touches * 2 * batch * (heads + kv_heads) * length * size * dtype.itemsize
         return max(products * 2 * size * pairs / self.flops_per_second, moved / self.bytes_per_second)
 
 
-def visible_pairs(row: Row, device: torch.device) -> int:
+def visible_pairs(row: Row, device: torch.device) -> int | None:
+    if row.method is not None:
+        return None
     planes = row.size.batch * row.size.heads
     if row.document_lengths:
         return planes * sum(length * (length + 1) // 2 for length in row.document_lengths)

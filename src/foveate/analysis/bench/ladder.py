@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from foveate.biases import ALiBi, RelativeBias
+from foveate.methods import Method
 from foveate.patterns import (
     Causal,
     Full,
@@ -55,6 +56,7 @@ GPU_SIZES = {
 }
 GRIDS = {"grid-2d": ((96, 96), (128, 128)), "grid-3d": ((8, 32, 32), (16, 48, 48)), "swin": ((96, 96), (56, 56))}
 ROWS = tuple(GPU_SIZES)
+LINEAR_HEAD_SIZES = {"linear-64": 64, "linear-128": 128}
 
 
 @dataclass(frozen=True)
@@ -67,27 +69,44 @@ class Row:
     document_lengths: tuple[int, ...] = ()  # packed anew at every step
     bias: ALiBi | RelativeBias | None = None
     pair_bias: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # the same for head `h`, `i` and `j`
+    method: Method | None = None  # what foveate runs in place of the pattern, which is then dense
+
+    @property
+    def subject(self) -> Pattern | Method:
+        return self.pattern if self.method is None else self.method
 
     @property
     def kind(self) -> str:
+        if self.method is not None:
+            return "linear" if self.name in LINEAR_HEAD_SIZES else "method"
         if self.pattern not in (Causal(), Full()) or self.document_lengths:
             return "sparse"
         return "dense" if self.bias is None else "biased"
 
 
+class Draw(random.Random):
+    """The redrawn sizes of a subject, such as a row. With no seed they stay as published."""
+
+    def __init__(self, subject: str, seed: int | None) -> None:
+        super().__init__(f"{subject} {seed}")
+        self._varies = seed is not None
+
+    def vary(self, number: int) -> int:
+        return round(number * 2 ** self.uniform(-1, 1)) if self._varies else number
+
+    def size(self, size: Size) -> Size:
+        if not self._varies:
+            return size
+        kv_heads = max(1, self.vary(size.kv_heads) // (group := self.choice([1, 1, 2, 4])))
+        # No longer than published, since a dense mask must still fit.
+        shorter = self.randint(size.length // 3, size.length)
+        return Size(size.batch, kv_heads * group * (size.heads // size.kv_heads), kv_heads, shorter, size.head_size)
+
+
 def make_row(name: str, device: torch.device, seed: int | None = None, length: int | None = None) -> Row:
     """The row as published or, with a `seed`, with its length, heads and the pattern's sizes redrawn."""
-    draw = random.Random(f"{name} {seed}")
-
-    def vary(number: int) -> int:
-        return number if seed is None else round(number * 2 ** draw.uniform(-1, 1))
-
-    size = CPU_SIZE if device.type == "cpu" else GPU_SIZES[name]
-    if seed is not None:
-        kv_heads = max(1, vary(size.kv_heads) // (group := draw.choice([1, 1, 2, 4])))
-        # No longer than published, since a dense mask must still fit.
-        shorter = draw.randint(size.length // 3, size.length)
-        size = Size(size.batch, kv_heads * group * (size.heads // size.kv_heads), kv_heads, shorter, size.head_size)
+    draw = Draw(name, seed)
+    vary, size = draw.vary, draw.size(CPU_SIZE if device.type == "cpu" else GPU_SIZES[name])
     if name in GRIDS:
         grid = GRIDS[name][device.type != "cpu"]
         if seed is not None or length is not None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import elu, pad, scaled_dot_product_attention
 
 from foveate.analysis.bench.ladder import PairRule, Row
 from foveate.patterns import Full, Swin
@@ -43,15 +43,19 @@ class Peer(NamedTuple):
     name: str
     setting: str  # of the peers with one name, the fastest counts
     prepare: Callable[[], Attend]
+    is_yardstick: bool = False  # it computes something else, the same for every row of that size and causality
 
 
 def peers_for(row: Row, device: torch.device, dtype: torch.dtype) -> list[Peer]:
+    if row.method is not None:
+        peers = [peer._replace(name="dense SDPA", is_yardstick=True) for peer in _dense_peers(row, device)]
+        if row.kind == "linear" and device.type == "cuda" and find_spec("fla"):
+            peers += [Peer("flash-linear-attention", name, partial(_fla, name)) for name in ("chunk", "fused_chunk")]
+        return peers
     blocks = (128, 32) if device.type == "cpu" else (128, 64)
     peers = [Peer("FlexAttention", f"blocks of {block}", partial(_flex, row, block, device)) for block in blocks]
     if row.kind == "dense":
-        backends = {"flash": SDPBackend.FLASH_ATTENTION}
-        backends |= {"cuDNN": SDPBackend.CUDNN_ATTENTION} if device.type == "cuda" else {}
-        peers += [Peer("SDPA", name, partial(_causal_sdpa, backend)) for name, backend in backends.items()]
+        peers += _dense_peers(row, device)
     elif device.type == "cpu" or isinstance(row.pattern, Full):
         peers.append(Peer("masked SDPA", "", partial(_masked_sdpa, row, device, dtype)))
         if row.document_lengths:
@@ -65,6 +69,12 @@ def peers_for(row: Row, device: torch.device, dtype: torch.dtype) -> list[Peer]:
         if find_spec("flash_attn"):
             peers.append(Peer("FlashAttention-2", "flash-attn", partial(_flash_attn, row)))
     return peers
+
+
+def _dense_peers(row: Row, device: torch.device) -> list[Peer]:
+    backends = {"flash": SDPBackend.FLASH_ATTENTION}
+    backends |= {"cuDNN": SDPBackend.CUDNN_ATTENTION} if device.type == "cuda" else {}
+    return [Peer("SDPA", name, partial(_sdpa, backend, row.pattern.is_causal())) for name, backend in backends.items()]
 
 
 def _flex(row: Row, block: int, device: torch.device) -> Attend:
@@ -89,10 +99,10 @@ def _flex(row: Row, block: int, device: torch.device) -> Attend:
     return call
 
 
-def _causal_sdpa(backend: SDPBackend) -> Attend:
+def _sdpa(backend: SDPBackend, causal: bool) -> Attend:
     def call(q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
         with sdpa_kernel(backend):
-            return sdpa(q, k, v, is_causal=True)
+            return sdpa(q, k, v, is_causal=causal)
 
     return call
 
@@ -178,6 +188,20 @@ def _flash_attn(row: Row) -> Attend:
         return library.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, causal=True)
 
     return partial(_tokens_first, kernel)
+
+
+def _fla(kernel: str) -> Attend:
+    """Its kernels have heads inside tokens and do not group them. The feature map is the caller's, and is compiled."""
+    scan = getattr(importlib.import_module("fla.ops.linear_attn"), f"{kernel}_linear_attn")
+    features = torch.compile(lambda x: (elu(x) + 1).transpose(1, 2).contiguous(), dynamic=False)
+
+    def call(q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
+        q, k, v = features(q), features(k), v.transpose(1, 2)
+        if (group := q.shape[2] // k.shape[2]) > 1:
+            k, v = (x.repeat_interleave(group, 2) for x in (k, v))
+        return scan(q, k, v, normalize=True)[0].transpose(1, 2)
+
+    return call
 
 
 def _tokens_first(kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 import foveate
-from foveate.analysis.bench.ladder import Row
+from foveate.analysis.bench.ladder import Row, Size
 from foveate.analysis.bench.peers import Attend, Packed, Peer, peers_for
 from foveate.analysis.measuring import peak_bytes, timed
+from foveate.patterns import Pattern
 
 ROUNDS = 9
 FEWEST_ROUNDS, PATIENCE = 3, 2.0  # a contender sits out once it has had both these rounds and these seconds
@@ -40,9 +41,14 @@ class _Runner:
     samples: list[float] = field(default_factory=list)
 
 
+Yardsticks = dict[tuple[Size, Pattern, bool], Entry]  # by size, dense pattern and whether the backward pass counts
+
+
 class Race:
-    def __init__(self, row: Row, device: torch.device, dtype: torch.dtype, with_peers: bool) -> None:
-        self.row, self.device = row, device
+    def __init__(
+        self, row: Row, device: torch.device, dtype: torch.dtype, with_peers: bool, yardsticks: Yardsticks
+    ) -> None:
+        self.row, self.device, self.yardsticks = row, device, yardsticks
         batch, heads, kv_heads, length, size = row.size
         generator = torch.Generator(device).manual_seed(0)
         *self.inputs, self.d_out = (
@@ -60,11 +66,14 @@ class Race:
         packed = self._packing()
         ours, expected = self._enter(Peer("foveate", "", lambda: self._attend), backward, packed)
         runners, failed = [ours], []
-        for peer in self.peers:
+        key = self.row.size, self.row.pattern, backward
+        known = self.yardsticks.get(key)
+        for peer in [peer for peer in self.peers if not (known and peer.is_yardstick)]:
             progress(f"{peer.name} {peer.setting}")
             try:
                 runner, found = self._enter(peer, backward, packed)
-                _check_agreement(found, expected)
+                if not peer.is_yardstick:
+                    _check_agreement(found, expected)
                 runners.append(runner)
             except Exception as error:
                 failed.append(Entry(peer.name, peer.setting, problem=_first_line(error)))
@@ -74,12 +83,13 @@ class Race:
         entries: dict[str, Entry] = {}
         for entry in [runner.entry for runner in runners if runner.entry.peak_bytes is not None] + failed:
             entries.setdefault(entry.name, entry)
+        if yardstick := next((peer.name for peer in self.peers if peer.is_yardstick), None):
+            entries[yardstick] = self.yardsticks[key] = known or entries[yardstick]
         return list(entries.values())
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
-        return foveate.attention(
-            q, k, v, self.row.pattern, documents=packed.documents if packed else None, bias=self.row.bias
-        )
+        documents = packed.documents if packed else None
+        return foveate.attention(q, k, v, self.row.subject, documents=documents, bias=self.row.bias)
 
     def _packing(self) -> Packed | None:
         """New lengths in a new order, so that nothing can be reused, with about the same work at every step."""
@@ -93,6 +103,8 @@ class Race:
         q, k, v = leaves = [x.detach().requires_grad_(backward) for x in self.inputs]
         if isinstance(self.row.bias, foveate.RelativeBias):
             leaves.append(self.row.bias.table.requires_grad_(backward))
+        if self.row.method is not None:
+            leaves += self.row.method.requires_grad_(backward).parameters()
 
         def call(attend: Attend, packed: Packed | None) -> list[Tensor]:
             out = attend(q, k, v, packed)

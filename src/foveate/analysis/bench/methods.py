@@ -1,0 +1,51 @@
+"""The rows of methods that are not patterns. No peer takes them as a rule, so they run beside dense attention."""
+
+from collections.abc import Callable
+
+import torch
+
+from foveate.analysis.bench.ladder import CPU_SIZE, LINEAR_HEAD_SIZES, Draw, Row, Size
+from foveate.methods import Method
+from foveate.parsing import parse
+from foveate.patterns import Causal, Full
+
+LONG_CPU_SIZE = CPU_SIZE._replace(length=16384)
+GPU_SIZE = Size(1, 16, 16, 32768, 64)
+
+# The text of each row's method, from the row's size and a function that redraws a number.
+METHOD_ROWS: dict[str, Callable[[Size, Callable[[int], int]], str]] = {
+    **dict.fromkeys(LINEAR_HEAD_SIZES, lambda size, vary: "Linear(causal=True)"),
+    "linear-full": lambda size, vary: "Linear(causal=False)",
+    "linear-relu": lambda size, vary: "Linear('relu', causal=True)",
+    "linear-exp": lambda size, vary: f"Linear(Exp({size.head_size}), causal=True)",
+    "linear-polynomial": lambda size, vary: "Linear(Polynomial(2), causal=True)",
+    "linear-decay": lambda size, vary: f"Linear(causal=True, decay={_decays(size.heads)})",
+    "linear-chunk": lambda size, vary: f"Linear(causal=True, chunk={vary(1024)})",
+    "performer": lambda size, vary: f"Performer({size.head_size}, {vary(256)}, causal=True)",
+    "linformer": lambda size, vary: f"Linformer({size.length}, {vary(256)})",
+    "nystrom": lambda size, vary: f"Nystrom({vary(64)})",
+    "local-linear": lambda size, vary: f"LocalLinear({vary(128)}, causal=True)",
+    "pooled": lambda size, vary: f"Pooled({vary(64)}, causal=True)",
+    "mix-chunks": lambda size, vary: f"Mix(Linear(causal=True, chunk={vary(1024)}), Causal() & Strided({vary(128)}))",
+    "mix-pooled": lambda size, vary: f"Mix(Window({vary(256) - 1}, 0), Pooled({vary(64)}, causal=True))",
+    "by-length": lambda size, vary: f"ByLength({{0: Causal(), {vary(size.length // 8)}: Linear(causal=True)}})",
+}
+
+
+def make_method_row(name: str, device: torch.device, seed: int | None = None, length: int | None = None) -> Row:
+    """The row as published or, with a `seed`, with its length, heads and the method's sizes redrawn."""
+    size = GPU_SIZE if device.type != "cpu" else CPU_SIZE if name in LINEAR_HEAD_SIZES else LONG_CPU_SIZE
+    # One draw serves all of these rows, so that they can share their timings of dense attention.
+    size = Draw("methods", seed).size(size)
+    size = size._replace(length=length or size.length, head_size=LINEAR_HEAD_SIZES.get(name, size.head_size))
+    method = parse(METHOD_ROWS[name](size, Draw(name, seed).vary))
+    assert isinstance(method, Method)
+    method.to(device).eval()
+    if method.is_causal(Full()):
+        return Row(name, size, Causal(), lambda i, j: j <= i, method=method)
+    return Row(name, size, Full(), lambda i, j: i + j >= 0, method=method)
+
+
+def _decays(heads: int) -> list[float]:
+    """From a memory of 32 tokens to one of about 4,096."""
+    return [round(1 - 2 ** (-5 - 7 * head / heads), 5) for head in range(heads)]
