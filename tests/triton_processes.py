@@ -79,9 +79,32 @@ def prepare(interprets):
     if interprets:
         # NumPy reports the infinities and NaN that the kernels compute and then discard.
         warnings.filterwarnings("ignore", category=RuntimeWarning)
+        _teach_bfloat16()
     else:
         triton.runtime.driver.set_active(Driver())
         triton.compiler.CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments: None
+
+
+def _teach_bfloat16():
+    """The interpreter truncates to bfloat16, and multiplies its bits as integers. A GPU does neither."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return TensorHandle((x.data.astype("uint32") << 16).view("float32"), tl.float32)
+
+    def narrowed(x, dtype):
+        if dtype.scalar != tl.bfloat16 or x.dtype.scalar != tl.float32:
+            return truncate(x, dtype)
+        return TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    dot, extend, truncate = builder.create_dot, builder.create_fp_ext, builder.create_fp_trunc
+    builder.create_dot = lambda left, right, *others: dot(widened(left), widened(right), *others)
+    builder.create_fp_ext = lambda x, dtype: extend(widened(x), dtype)
+    builder.create_fp_trunc = narrowed
 
 
 def _run(module, name, parameters):

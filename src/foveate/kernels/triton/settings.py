@@ -56,9 +56,13 @@ def tiling_for(
     kernel: str, one: Pass, size: int, value_size: int, group: int, has_bias: bool, dtype: torch.dtype,
     device: torch.device,
 ) -> Tiling:  # fmt: skip
-    tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     listed, gathers = isinstance(one, ListedPass), one.columns is not None
-    return _tiling(kernel, listed, gathers, has_bias, size, value_size, group, dtype, tf32, is_hopper(device))
+    tf32, hopper = uses_tf32(dtype), is_hopper(device)
+    return _tiling(kernel, listed, gathers, has_bias, size, value_size, group, dtype, tf32, hopper)
+
+
+def uses_tf32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @cache

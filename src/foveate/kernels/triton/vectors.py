@@ -12,14 +12,16 @@ from torch import Tensor
 class Vectors(NamedTuple):
     """A `(batch, heads, length, features)` tensor. Its features are dense, and it starts on a 16-byte boundary."""
 
-    pointer: Tensor
+    pointer: Tensor | None
     batch_stride: tl.int64
     head_stride: tl.int64
     token_stride: tl.int32
 
 
-def vectors_of(x: Tensor) -> Vectors:
+def vectors_of(x: Tensor | None) -> Vectors:
     """Copies `x` if it is less aligned than a fresh tensor, so that alignment depends on the head size alone."""
+    if x is None:
+        return Vectors(None, 0, 0, 0)
     batch_stride, head_stride, token_stride, _ = x.stride()
     if x.data_ptr() % 16 or (batch_stride | head_stride | token_stride) % math.gcd(x.shape[3], 8) or token_stride >> 31:
         return vectors_of(x.clone(memory_format=torch.contiguous_format))
@@ -29,7 +31,7 @@ def vectors_of(x: Tensor) -> Vectors:
 @triton.jit
 def load(vectors: Vectors, sequence: tl.tensor, head: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """`(tokens, SIZE)`, with zeros up to a size that tensor cores take."""
-    addresses, is_feature = _addresses(vectors, sequence, head, tokens, SIZE)
+    addresses, is_feature = block_of(vectors, sequence, head, tokens, 0, padded(SIZE), SIZE)
     return tl.load(addresses, is_feature, 0.0)
 
 
@@ -38,7 +40,7 @@ def store(
     vectors: Vectors, sequence: tl.tensor, head: tl.tensor, tokens: tl.tensor, values: tl.tensor, exists: tl.tensor,
     SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    addresses, is_feature = _addresses(vectors, sequence, head, tokens, SIZE)
+    addresses, is_feature = block_of(vectors, sequence, head, tokens, 0, padded(SIZE), SIZE)
     tl.store(addresses, values, exists[:, None] & is_feature)
 
 
@@ -55,15 +57,19 @@ def accumulate(
 
 @triton.jit
 def zeros(HEIGHT: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    return tl.zeros([HEIGHT, _padded(SIZE)], tl.float32)
+    return tl.zeros([HEIGHT, padded(SIZE)], tl.float32)
 
 
 @triton.jit
-def _addresses(vectors: Vectors, sequence: tl.tensor, head: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr) -> Any:
+def block_of(
+    vectors: Vectors, sequence: tl.tensor, head: tl.tensor, tokens: tl.tensor, block: tl.tensor, WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> Any:  # fmt: skip
+    """The `(tokens, WIDTH)` addresses of one block of features, and which of those features exist."""
     ALIGNMENT: tl.constexpr = SIZE & -SIZE if SIZE % 8 else 8  # `gcd(SIZE, 8)`, which `vectors_of` has seen to
     plane = tl.multiple_of(sequence * vectors.batch_stride + head * vectors.head_stride, ALIGNMENT)
     offsets = tl.multiple_of(_wide(tokens) * _wide(vectors.token_stride), ALIGNMENT)
-    features = tl.arange(0, _padded(SIZE))[None, :]
+    features = block * WIDTH + tl.arange(0, WIDTH)[None, :]
     return vectors.pointer + plane + features + offsets[:, None], features < SIZE
 
 
@@ -74,5 +80,5 @@ def _wide(x: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())

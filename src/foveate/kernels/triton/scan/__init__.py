@@ -1,0 +1,175 @@
+"""The linear scan on NVIDIA GPUs.
+
+The length is cut into enough segments to fill the card. One kernel sums each segment, a second carries those sums along,
+and a third walks each segment from its own first state. The backward pass is the same scan, once in each direction.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from foveate.kernels.scanning import Scan
+from foveate.kernels.tensors import empty_like
+from foveate.kernels.triton.launcher import launch
+from foveate.kernels.triton.scan import kernels
+from foveate.kernels.triton.scan.gates import gates_of
+from foveate.kernels.triton.scan.kernels import ENTRIES, Masses
+from foveate.kernels.triton.scan.places import Grid
+from foveate.kernels.triton.scan.precision import BFLOAT16
+from foveate.kernels.triton.scan.settings import Tiling, segments_for, tilings_for
+from foveate.kernels.triton.scan.sides import Tokens
+from foveate.kernels.triton.scan.states import States
+from foveate.kernels.triton.vectors import Vectors, vectors_of
+from foveate.kernels.triton.walk import strided
+
+
+class _Side(NamedTuple):
+    """The queries or the keys."""
+
+    arguments: tuple[Vectors, Vectors, Tokens]
+    grid: Grid  # with a program for each of this side's heads
+    gates: Tensor | None  # those that pass with its tokens
+    device: torch.device
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, scan: Scan) -> tuple[Tensor, Tensor, Tensor]:
+    along, _ = tilings_for(q, k, v, scan)
+    queries, keys = _sides(q, None, None, k, v, scan, along)
+    last = _new_states(keys, along)
+    if scan.causal:
+        states = _starts(keys, first, along, last)
+    else:
+        states = States(_sum(keys, first, along, last), 0)
+    out = _new_shares(q, along.value_size, v.dtype, along.blocks)
+    mass = q.new_empty(out.shape[:3], dtype=torch.float32)
+    _read(queries, keys, states, along, out=out, mass=mass)
+    if along.blocks > 1:
+        mass = mass.unflatten(0, (along.blocks, len(q))).sum(0)
+        total = out.unflatten(0, (along.blocks, len(q))).sum(0)
+        out = torch.div(total, mass[..., None], out=empty_like(q, along.value_size, v.dtype))
+        out.masked_fill_(mass[..., None] == 0, 0)
+    return out, mass, last
+
+
+def backward(
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    results: tuple[Tensor, Tensor, Tensor],
+    upstream: tuple[Tensor, Tensor | None, Tensor | None],
+    scan: Scan,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    (q, k, v, first), (out, mass, last), (d_out, d_mass, d_last) = inputs, results, upstream
+    along, against = tilings_for(q, k, v, scan)
+    queries, keys = _sides(q, *_undivide(out, mass, d_out, d_mass, along), k, v, scan, along)
+
+    d_q = _new_shares(q, along.size, q.dtype, along.value_blocks)
+    _read(queries, keys, _starts(keys, first, along) if scan.causal else States(last, 0), along, d_x=d_q)
+
+    d_first = _new_states(keys, against)
+    if scan.causal:
+        states = _starts(queries, d_last, against, d_first)
+    elif scan.gates is None:
+        states = States(_sum(queries, d_last, against, d_first), 0)
+    else:
+        # All queries write before the first gate, so on its way back their state only decays.
+        segments = _new_states(keys, against, keys.grid.segments).zero_()
+        _carry(keys, segments, _sum(queries, d_last, against, _new_states(keys, against)), d_first, against)
+        states = States(segments, segments.stride(0))
+    d_k = _new_shares(k, along.size, k.dtype, along.value_blocks)
+    d_v = _new_shares(v, along.value_size, v.dtype, along.blocks)
+    _read(keys, queries, states, against, out=d_v, d_x=d_k)
+    return _joined(d_q, q), _joined(d_k, k), _joined(d_v, v), d_first
+
+
+def _sides(
+    q: Tensor, d_total: Tensor | None, extras: Tensor | None, k: Tensor, v: Tensor, scan: Scan, tiling: Tiling
+) -> tuple[_Side, _Side]:
+    def side(
+        x: Tensor, values: Tensor | None, extras: Tensor | None, real: Tensor | None, gates: Tensor | None
+    ) -> _Side:
+        (batch, heads, length, _), kv_heads = x.shape, k.shape[1]
+        grid = Grid(batch, heads, kv_heads, length, *segments_for(length, batch * kv_heads, tiling))
+        return _Side((vectors_of(x), vectors_of(values), Tokens(*strided(real), extras, heads)), grid, gates, x.device)
+
+    queries = side(q, d_total, extras, scan.real_queries, scan.gates if scan.causal else None)
+    return queries, side(k, v, None, scan.real_keys, scan.gates)
+
+
+def _undivide(out: Tensor, mass: Tensor, d_out: Tensor, d_mass: Tensor | None, tiling: Tiling) -> tuple[Tensor, Tensor]:
+    batch, heads, length = mass.shape
+    d_total = out.new_empty(out.shape, dtype=torch.bfloat16 if tiling.precision == BFLOAT16.value else torch.float32)
+    extras = mass.new_empty(mass.shape)
+    masses = Masses(mass.contiguous(), _contiguous(d_mass), extras)
+    arguments = *map(vectors_of, (out, d_out, d_total)), masses, Grid(batch, heads, heads, length, 1, length)
+    launch(kernels.undivide, batch * heads * -(-length // tiling.height), arguments, tiling, out.device)
+    return d_total, extras
+
+
+def _starts(writers: _Side, first: Tensor | None, tiling: Tiling, last: Tensor | None = None) -> States:
+    """The state that each segment begins with. None needs the final segment's sum: its readers fill in `last`."""
+    segments = _new_states(writers, tiling, writers.grid.segments)
+    _carry(writers, _summarize(writers, segments[:-1], tiling), first, segments[-1], tiling)
+    return States(segments, segments.stride(0), last=last)
+
+
+def _sum(writers: _Side, first: Tensor | None, tiling: Tiling, last: Tensor) -> Tensor:
+    """Fill `last` with the state after all writers."""
+    segments = _summarize(writers, _new_states(writers, tiling, writers.grid.segments), tiling)
+    _carry(writers, segments, first, last, tiling)
+    return last
+
+
+def _summarize(writers: _Side, segments: Tensor, tiling: Tiling) -> Tensor:
+    grid = writers.grid._replace(heads=writers.grid.kv_heads)
+    arguments = *writers.arguments, gates_of(writers.gates), States(segments, segments.stride(0)), grid
+    launch(kernels.summarize, _programs(grid, len(segments), tiling), arguments, tiling, writers.device)
+    return segments
+
+
+def _carry(side: _Side, segments: Tensor, first: Tensor | None, last: Tensor, tiling: Tiling) -> None:
+    grid, gates = side.grid, side.gates
+    if gates is not None:
+        gates = pad(gates, (0, grid.segments * grid.span - grid.length)).unflatten(2, (-1, grid.span)).sum(3)
+        gates = gates.flip(2) if tiling.reverse else gates
+    states = States(segments, segments.stride(0), _contiguous(first), last)
+    programs = grid.batch * grid.kv_heads * -(-tiling.size * (tiling.value_size + 1) // ENTRIES.value)
+    launch(
+        kernels.carry, programs, (gates_of(gates), states, grid._replace(segments=len(segments))), tiling, side.device
+    )
+
+
+def _read(
+    readers: _Side, writers: _Side, states: States, tiling: Tiling, *, out: Tensor | None = None,
+    mass: Tensor | None = None, d_x: Tensor | None = None,
+) -> None:  # fmt: skip
+    grid, results = readers.grid, (vectors_of(out), vectors_of(d_x), Masses(mass))
+    arguments = *readers.arguments, *writers.arguments, *results, gates_of(readers.gates), states, grid
+    launch(kernels.read, _programs(grid, grid.segments, tiling), arguments, tiling, readers.device)
+
+
+def _programs(grid: Grid, segments: int, tiling: Tiling) -> int:
+    return segments * grid.batch * grid.heads * tiling.blocks * tiling.value_blocks
+
+
+def _new_states(side: _Side, tiling: Tiling, *count: int) -> Tensor:
+    shape = *count, side.grid.batch, side.grid.kv_heads, tiling.size, tiling.value_size + 1
+    return torch.empty(shape, dtype=torch.float32, device=side.device)
+
+
+def _new_shares(x: Tensor, size: int, dtype: torch.dtype, blocks: int) -> Tensor:
+    """Room for a result with the tokens of `x`. If several blocks add up to it, each has a float32 batch of its own."""
+    if blocks == 1:
+        return empty_like(x, size, dtype)
+    return x.new_empty(blocks * len(x), *x.shape[1:3], size, dtype=torch.float32)
+
+
+def _joined(shares: Tensor, x: Tensor) -> Tensor:
+    """The gradient of `x`, from its shares."""
+    if len(shares) == len(x):
+        return shares.to(x.dtype)
+    return empty_like(x, x.shape[3], x.dtype).copy_(shares.unflatten(0, (-1, len(x))).sum(0))
+
+
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()

@@ -1,0 +1,229 @@
+"""The Triton kernels of the linear scan: their results in Triton's interpreter, and what they compile to."""
+
+import mmap
+import random
+
+import pytest
+import torch
+from checks import assert_as_accurate, results
+from triton_processes import Driver, interpreted
+
+from foveate.kernels.scanning import Scan
+
+NAMES = "out", "mass", "last", "d_q", "d_k", "d_v", "d_first"
+FEATURES = {
+    "elu": lambda x: torch.where(x > 0, x + 1, x.clamp(max=0).exp()),
+    "relu": torch.relu,
+    "identity": torch.clone,
+}
+
+
+def quadratic(q, k, v, first, scan, rounding=torch.clone):
+    """The scan as a matrix of weights. `rounding` is applied to each operand of a product."""
+    q, k, group, length = FEATURES[scan.features](q), FEATURES[scan.features](k), q.shape[1] // k.shape[1], k.shape[2]
+    q = rounding(q if scan.real_queries is None else q * scan.real_queries[:, None, :, None])
+    k = rounding(k if scan.real_keys is None else k * scan.real_keys[:, None, :, None])
+    v = torch.cat([v, v.new_ones(*v.shape[:3], 1)], 3)
+
+    # decay[i, j] is what is left after `i` keys of that which was there after `j`.
+    gates = torch.zeros(1, 1, length) if scan.gates is None else scan.gates
+    runs = torch.where(
+        torch.ones(length + 1, length + 1).tril(-1).bool(), torch.nn.functional.pad(gates, (1, 0))[..., None], 0
+    )
+    decay = runs.double().cumsum(2).exp2().tril().to(q.dtype).expand(*k.shape[:2], -1, -1)
+    last = decay[..., -1:, :1] * first + rounding(k * decay[..., -1, 1:, None]).mT @ v
+    if scan.causal:
+        k, v, first, decay = (x.repeat_interleave(group, 1) for x in (k, v, first, decay))
+        sums = rounding(q @ k.mT * decay[..., 1:, 1:]) @ v + decay[..., 1:, :1] * (q @ rounding(first))
+    else:
+        sums = q @ rounding(last).repeat_interleave(group, 1)
+    total, mass = rounding(sums[..., :-1]), sums[..., -1:]
+    return torch.where(mass == 0, 0, total / torch.where(mass == 0, 1, mass)), mass[..., 0], last
+
+
+def rounding_to(dtype):
+    """Rounds a tensor and its gradient to the bits of `dtype`, within any range."""
+
+    def rounded(x):
+        fraction, exponent = torch.frexp(x)
+        return torch.ldexp(fraction.to(dtype).to(x.dtype), exponent)
+
+    class Rounding(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, x: rounded(x))
+
+    return Rounding.apply
+
+
+def run(inputs, upstream, scan):
+    from foveate.kernels.triton import scan as backend
+
+    found = backend.forward(*inputs, scan)
+    return [*found, *backend.backward(tuple(inputs), found, tuple(upstream), scan)]
+
+
+def draw_tensors(dtype, heads=1, kv_heads=1, q_len=70, kv_len=None, size=16, value_size=16, batch=1):
+    """The inputs of a scan, and the gradients of its results."""
+    kv_len, state = q_len if kv_len is None else kv_len, (batch, kv_heads, size, value_size + 1)
+    shapes = (heads, q_len, size), (kv_heads, kv_len, size), (kv_heads, kv_len, value_size), (heads, q_len, value_size)
+    q, k, v, d_out = (torch.randn(batch, *shape).to(dtype) for shape in shapes)
+    # An output's gradient is divided by a mass, and those of masses and states are scaled so as not to hide it.
+    d_mass, d_last = torch.randn(batch, heads, q_len) / (size * max(kv_len, 1)), torch.randn(state) / max(kv_len, 1)
+    return [q, k, v, torch.rand(state)], [d_out, d_mass, d_last]
+
+
+def check(inputs, upstream, scan):
+    """Against float64, each result errs no more than the quadratic formula with operands of the inputs' precision."""
+    q, k, v, first = inputs
+    first = torch.zeros(*k.shape[:2], k.shape[3], v.shape[3] + 1) if first is None else first
+    gradients = [torch.zeros(shape) if x is None else x for x, shape in zip(upstream, ((), q.shape[:3], first.shape))]
+    exact, plain = (
+        results(lambda *x, how=how: quadratic(*x, scan, how), [x.to(dtype) for x in (q, k, v, first)], gradients)
+        for dtype, how in [(torch.float64, torch.clone), (torch.float32, rounding_to(q.dtype))]
+    )
+
+    def poisoned(x, real):
+        return x if real is None else x.masked_fill(~real[:, None, :, None], torch.nan)
+
+    q, d_out = (poisoned(x, scan.real_queries) for x in (q, upstream[0]))
+    k, v = (poisoned(x, scan.real_keys) for x in (k, v))
+    found = run([q, k, v, inputs[3]], [d_out, *upstream[1:]], scan)
+    assert [x.dtype for x in found] == [x.dtype for x in (v, first, first, q, k, v, first)]
+    for name, ours, theirs, truth in zip(NAMES, found, plain, exact, strict=True):
+        # The tolerance has an absolute part, so bring each result to unit size, by a power of two.
+        unit = 2.0 ** -int(truth.abs().max().frexp().exponent) if truth.numel() else 1
+        # Gradients pass through the stored output, and so have its precision.
+        dtype = v.dtype if name.startswith("d_") else q.dtype if ours.dtype == torch.float32 else ours.dtype
+        assert_as_accurate((ours.double() * unit).to(dtype), (theirs * unit).to(dtype), truth * unit, name)
+
+
+def draw_gates(draw, batch, kv_heads, length):
+    gates = -torch.rand(draw.choice([1, batch]), draw.choice([1, kv_heads]), length) * draw.choice([0.003, 0.05, 1])
+    for low in draw.choice([[], [-torch.inf, -1e9, -3.0]]):
+        gates[torch.rand(gates.shape) < 0.004] = low
+    return gates
+
+
+@pytest.mark.parametrize("seed", range(24))
+@interpreted
+def test_drawn_case(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    Driver.architecture, causal, features = draw.choice([80, 90]), seed % 3 > 0, draw.choice(list(FEATURES))
+    batch, kv_heads, group = draw.choice([(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 3), (2, 2, 2)])
+    q_len, kv_len = (draw.choice([1, 63, 65] if batch * kv_heads * group > 3 else [30, 256, 257, 300]) for _ in "qk")
+    kv_len = q_len if causal else kv_len
+    dtype, sizes = [torch.float32, torch.bfloat16, torch.float16, torch.float32][seed % 4], [7, 16, 24, 64]
+    shape = kv_heads * group, kv_heads, q_len, kv_len, draw.choice(sizes), draw.choice([1, *sizes]), batch
+    inputs, upstream = draw_tensors(dtype, *shape)
+    if features == "identity":
+        inputs[:2] = [x.abs() for x in inputs[:2]]
+    inputs[3], upstream[1], upstream[2] = (draw.choice([x, x, None]) for x in (inputs[3], *upstream[1:]))
+    real = [draw.choice([None, torch.rand(draw.choice([1, batch]), length) < 0.8]) for length in (q_len, kv_len)]
+    gates = draw_gates(draw, batch, kv_heads, kv_len) if draw.random() < 0.6 else None
+    check(inputs, upstream, Scan(features, causal, *real, gates))
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@interpreted
+def test_gates_through_several_segments(causal):
+    gates = torch.stack([-torch.rand(600) / 200, -torch.rand(600) / 50])[None]
+    gates[0, 1, [70, 256, 330]] = torch.tensor([-1e9, -torch.inf, -40])
+    check(*draw_tensors(torch.float32, 2, 2, 600 if causal else 300, 600), Scan("elu", causal, gates=gates))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "size", "value_size", "causal"),
+    [
+        (90, torch.bfloat16, 128, 96, True),
+        (80, torch.bfloat16, 128, 128, True),
+        (90, torch.bfloat16, 256, 130, True),
+        (90, torch.float16, 80, 200, False),
+        (90, torch.float32, 130, 70, True),
+    ],
+)
+@interpreted
+def test_every_tiling_and_blocks_of_the_state(architecture, dtype, size, value_size, causal):
+    Driver.architecture, real = architecture, torch.rand(2, 70) < 0.8
+    tensors = draw_tensors(dtype, size=size, value_size=value_size, batch=2)
+    check(*tensors, Scan("elu", causal, real, real, -torch.rand(1, 1, 70) / 30))
+
+
+@pytest.mark.parametrize(("q_len", "kv_len"), [(0, 70), (70, 0), (0, 0)])
+@pytest.mark.parametrize("is_gated", [False, True])
+@interpreted
+def test_no_queries_or_no_keys(q_len, kv_len, is_gated):
+    gates = -torch.rand(1, 1, kv_len) / 30 if is_gated else None
+    check(*draw_tensors(torch.float32, 2, 1, q_len, kv_len), Scan("elu", False, gates=gates))
+
+
+@interpreted
+def test_signed_features_beside_half_precision_values_are_not_rounded():
+    (q, k, v, _), (d_out, *_) = draw_tensors(torch.bfloat16, size=15, q_len=40)
+    q, k = ((x[..., None] * x[..., None, :]).flatten(3) for x in (q.float(), k.float()))
+    check([q, k, v, None], [d_out, None, None], Scan("identity", True))
+
+
+@interpreted
+def test_a_mass_of_zero_passes_on_only_its_own_gradient():
+    inputs, upstream = draw_tensors(torch.float32)
+    inputs[0][:, :, ::2], inputs[0][:, :, 1::2], inputs[1] = 0, inputs[0][:, :, 1::2].abs(), inputs[1].abs()
+    check(inputs, upstream, Scan("identity", True))
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@interpreted
+def test_float16_after_65536_tokens(causal):
+    """The state is beyond the range of float16, and `d_out / mass` is below it."""
+    (_, k, v, empty), _ = draw_tensors(torch.float32, q_len=65536, size=32)
+    state = FEATURES["elu"](k).mT @ torch.cat([v + 1, torch.ones(1, 1, 65536, 1)], 3)
+    assert state.shape == empty.shape
+    assert state.min() > torch.finfo(torch.float16).max
+    (q, k, v, _), (d_out, *_) = draw_tensors(torch.float16, size=32)
+    check([q, k, v, state], [d_out * 1024, None, None], Scan("elu", causal))
+
+
+@pytest.mark.parametrize(("dtype", "level"), [(torch.bfloat16, -7), (torch.float16, -7), (torch.float16, -20)])
+@interpreted
+def test_tiny_features(dtype, level):
+    (q, k, v, _), (d_out, *_) = draw_tensors(dtype, q_len=130)
+    check([q + level, k + level, v, None], [d_out, None, None], Scan("elu", True))
+
+
+@interpreted
+def test_an_overflow_reaches_the_gradients():
+    """A loss scaler must see it."""
+    inputs, upstream = draw_tensors(torch.float16)
+    upstream[0][0, 0, 69, 0] = torch.inf
+    assert not any(x.isfinite().all() for x in run(inputs, upstream, Scan("elu", True))[3:])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@interpreted
+def test_later_tokens_change_no_earlier_bit(dtype):
+    from foveate.kernels.triton import scan as backend
+
+    tensors, gates = draw_tensors(dtype, q_len=330)[0][:3], -torch.rand(1, 1, 330) / 30
+    before = backend.forward(*tensors, None, Scan("elu", True, gates=gates))
+    for x in (*tensors, gates):
+        x[:, :, 277:] *= 1e3
+    after = backend.forward(*tensors, None, Scan("elu", True, gates=gates))
+    for one, other in zip(before[:2], after[:2]):
+        assert torch.equal(one[:, :, :277], other[:, :, :277])
+        assert not torch.equal(one[:, :, 277], other[:, :, 277])
+
+
+@pytest.mark.parametrize("strides", [(2**30, 8, 32), (8, 2**30, 32), (8, 32, 2**30), (0, 9, 27)])
+@interpreted
+def test_strides_change_nothing_even_beyond_32_bits(strides):
+    # Only the pages that are touched take memory.
+    memory = torch.frombuffer(mmap.mmap(-1, 2**32 + 4096), dtype=torch.float16)
+    x = memory.as_strided((3, 3, 3, 8), (*strides, 1))
+    for sequence in x:
+        sequence.normal_()
+    state, gates = torch.rand(3, 3, 9, 8).mT, -torch.rand(3, 3, 3).mT
+    tensors = [x, x, x, state, x, gates, state, gates[0] < -0.2, gates]
+
+    def attend(q, k, v, first, d_out, d_mass, d_last, real, gates):
+        return run([q, k, v, first], [d_out, d_mass, d_last], Scan("elu", True, real, real, gates))
+
+    assert all(map(torch.equal, attend(*tensors), attend(*(one.contiguous() for one in tensors))))
