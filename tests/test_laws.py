@@ -24,7 +24,30 @@ BY_POSITION = [
     fv.sparse_transformer(12),
     fv.sparse_transformer(12, "fixed", 2),
 ]
-METHODS = [*BY_POSITION, fv.Rule(lambda b, h, row, j: (row - j).abs() < 10)]
+torch.manual_seed(0)
+OTHERS = [
+    method
+    for causal in (True, False)
+    for method in [
+        fv.Linear(causal=causal),
+        fv.Linear("relu", causal=causal, chunk=48),
+        fv.Linear(fv.features.Exp(16), causal=causal, decay=0.95 if causal else None),
+        # Near a root of the kernel, the gradient of a row with one key is all rounding.
+        fv.Linear(fv.features.Polynomial(c=25), causal=causal),
+        fv.Performer(16, 32, causal=causal),
+        fv.LocalLinear(20, causal=causal),
+        fv.Pooled(8, causal=causal),
+        fv.Mix(fv.Linear(causal=causal, chunk=32), fv.Strided(16) & (fv.Causal() if causal else fv.Full())),
+        fv.Mix(fv.Window(15, 0 if causal else 15), fv.Pooled(16, causal=causal)),
+        fv.ByLength({0: fv.Causal() if causal else fv.Full(), 100: fv.Linear(causal=causal)}),
+    ]
+] + [fv.Linformer(600, 12)]
+SELF_ONLY = [fv.Nystrom(16)]
+PATTERNS = [*BY_POSITION, fv.Rule(lambda b, h, row, j: (row - j).abs() < 10)]
+
+
+def honours(method, option):
+    return isinstance(method, fv.Pattern) or option in ("key_mask", "documents") or method.honours(option)
 
 
 def on_grid(*grid):
@@ -45,14 +68,14 @@ def with_gradients(inputs, *args, weights, **options):
     return [out, *torch.autograd.grad(out, leaves, weights)]
 
 
-@every(BY_POSITION + on_grid(15, 20))
+@every(BY_POSITION + on_grid(15, 20) + OTHERS)
 @pytest.mark.parametrize("q_len", [1, 2, 100])
 def test_queries_are_the_last_positions(method, q_len, device):
     q, k, v = draw(300, device)
     assert_close(fv.attention(q[:, :, -q_len:], k, v, method), fv.attention(q, k, v, method)[:, :, -q_len:])
 
 
-@every(BY_POSITION)
+@every(BY_POSITION + OTHERS + SELF_ONLY)
 @pytest.mark.parametrize("where", ["left", "right", "holes"])
 @pytest.mark.parametrize("length", [40, 300])
 def test_padded_equals_alone_whatever_the_padding_holds(method, where, length, device):
@@ -69,7 +92,7 @@ def test_padded_equals_alone_whatever_the_padding_holds(method, where, length, d
     assert all((gradient[0, :, ~real] == 0).all() for gradient in padded[1:])
 
 
-@every(BY_POSITION)
+@every(BY_POSITION + OTHERS + SELF_ONLY)
 def test_packed_equals_alone(method, device):
     lengths = [1, 150, 1, 1, 64, 203]
     inputs = draw(sum(lengths) + 9, device, batch=1)
@@ -85,39 +108,45 @@ def test_packed_equals_alone(method, device):
         assert_close([out, d_q, d_k, d_v], with_gradients(parts, method, weights=weight))
 
 
-@every(METHODS + on_grid(5, 10, 10))
+@every([x & fv.Causal() for x in PATTERNS + on_grid(5, 10, 10)] + [x for x in OTHERS if x.causal])
 def test_causal_means_causal(method, device):
     inputs = draw(500, device)
     changed = [torch.cat([x[:, :, :333], 100 * torch.randn_like(x[:, :, 333:])], 2) for x in inputs]
-    before, after = (fv.attention(*x, method & fv.Causal())[:, :, :333] for x in (inputs, changed))
+    before, after = (fv.attention(*x, method)[:, :, :333] for x in (inputs, changed))
     assert torch.equal(before, after)
 
 
-@every(METHODS)
+@every(PATTERNS + OTHERS + SELF_ONLY)
 @pytest.mark.parametrize("length", [30, 300])
 def test_a_row_with_no_key_gives_zeros(method, length, device):
     inputs = [x.requires_grad_() for x in draw(length, device)]
     key_mask = torch.tensor([[False], [True]], device=device).expand(2, length)
-    out, lse = fv.attention(*inputs, method, key_mask=key_mask, return_lse=True)
-    assert (out[0] == 0).all() and (lse[0] == -torch.inf).all()
-    for gradient in torch.autograd.grad([out, lse], inputs, [torch.ones_like(out), torch.ones_like(lse)]):
+    found = fv.attention(*inputs, method, key_mask=key_mask, return_lse=honours(method, "return_lse"))
+    found = found if isinstance(found, tuple) else (found,)
+    assert all((x[0] == empty).all() for x, empty in zip(found, [0, -torch.inf]))
+    for gradient in torch.autograd.grad(found, inputs, list(map(torch.ones_like, found))):
         assert (gradient[0] == 0).all() and gradient[1].isfinite().all()
 
 
-@every(METHODS + on_grid(10, 20))
+@every(PATTERNS + on_grid(10, 20) + OTHERS + SELF_ONLY)
 @pytest.mark.parametrize("option", ["bias", "key_mask", "documents", "scale", "softcap", "sink_logits", "dropout_p"])
 def test_nothing_is_ignored(method, option, device):
     inputs, slot = draw(200, device), torch.arange(200, device=device).expand(2, -1)
     values = {"key_mask": slot > 2, "documents": slot > 2, "sink_logits": torch.full((4,), 5.0, device=device)}
     values["bias"] = fv.ALiBi(4, [1.0] * 4)
+    if not honours(method, option):
+        with pytest.raises(ValueError, match=rf"^{type(method).__name__}\(.* cannot honour {option}"):
+            fv.attention(*inputs, method, **{option: values.get(option, 0.5)})
+        return
     plain, changed = fv.attention(*inputs, method), fv.attention(*inputs, method, **{option: values.get(option, 0.5)})
     assert (plain - changed)[:, :, 3:].abs().max() > 0.01
 
 
-@every(METHODS + on_grid(100, 140))
+@every(PATTERNS + on_grid(100, 140) + OTHERS + SELF_ONLY)
 def test_no_allocation_of_all_pairs(method, device):
     length = 14000
-    q = torch.randn(1, 1, length, 8, device=device, requires_grad=True)
+    method = fv.Linformer(length, 12) if isinstance(method, fv.Linformer) else method
+    q = torch.randn(1, 1, length, 16, device=device, requires_grad=True)
     key_mask = torch.arange(length, device=device)[None] > 4
     peak = peak_bytes(lambda: fv.attention(q, q, q, method, key_mask=key_mask).sum().backward(), q.device)
     assert peak < length**2 // 2

@@ -46,6 +46,44 @@ def test_autocast_equals_casting_the_inputs(method, device):
     assert_close(found, with_gradients(lambda *x: fv.attention(*(y.bfloat16() for y in x), method), inputs))
 
 
+OTHERS = [
+    fv.Linear(causal=True, decay=[0.9, 0.8, 1, 0.99]),
+    fv.Linear(fv.features.Exp(32), causal=False, chunk=50),
+    fv.Linear(fv.features.Polynomial(), causal=True),
+    fv.Performer(32, 16, causal=True),
+    fv.LocalLinear(20, causal=False),
+    fv.Mix(fv.Window(15, 0), fv.Pooled(16, causal=True)),
+    fv.ByLength({0: fv.Causal(), 100: fv.Linear(causal=True)}),
+    fv.Linformer(1000, 8),
+    fv.Nystrom(8),
+]
+
+
+@pytest.mark.parametrize("method", OTHERS, ids=repr)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_other_methods_train_under_autocast_and_checkpointing(method, reentrant, device):
+    inputs, method = draw(600, device), copy.deepcopy(method).to(device)
+    leaves = [*inputs, *method.parameters()]
+    out = fv.attention(*(x.bfloat16() for x in inputs), method)
+    expected = [out, *torch.autograd.grad(out.float().square().sum(), leaves)]
+    with torch.autocast(device, torch.bfloat16):
+        out = checkpoint(fv.attention, *inputs, method, use_reentrant=reentrant)
+    out.float().square().sum().backward()
+    assert_close([out, *(x.grad for x in leaves)], expected)
+
+
+@pytest.mark.parametrize(("method", "dynamic"), [(OTHERS[0], True), *((x, False) for x in OTHERS[1:])], ids=repr)
+def test_other_methods_compile_whole(method, dynamic, device):
+    def attend(q, k, v, key_mask):
+        return fv.attention(q, k, v, method) + fv.attention(q, k, v, method, key_mask=key_mask)
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for length in (301, 333)[: 1 + dynamic]:
+        inputs = [*draw(length, device), torch.arange(length, device=device).expand(2, -1) > 4]
+        with torch.compiler.set_stance("default" if length == 301 else "fail_on_recompile"):
+            assert_close(with_gradients(compiled, inputs), with_gradients(attend, inputs), atol=1e-3, rtol=1e-4)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_replays_dropout(reentrant, device):
     def attend(*inputs):

@@ -50,9 +50,11 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, *options: An
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, results, (d_out, d_mass, d_last) = arguments[:4], arguments[4:7], arguments[7:10]
     d_out = torch.zeros_like(results[0]) if d_out is None else with_dense_features(d_out)
-    upstream = d_out, *(None if x is None else x.contiguous() for x in (d_mass, d_last))
+    d_mass, d_last = (x if x is None else x.contiguous() for x in (d_mass, d_last))
     with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        return kernels.scanner_for(d_out.device).backward(inputs, results, upstream, Scan(*arguments[10:]))
+        return kernels.scanner_for(d_out.device).backward(
+            inputs, results, (d_out, d_mass, d_last), Scan(*arguments[10:])
+        )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -1,7 +1,6 @@
 """What every method that is not a pattern is given, and must answer."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple, NoReturn, SupportsInt
 
 import torch
@@ -115,9 +114,7 @@ def checked_method(method: Pattern | Method | None) -> Pattern | Method:
         hint = ": wrap a bool mask in fv.Mask"
     elif isinstance(method, type) and issubclass(method, Pattern | Method):
         hint = f": call it, as in fv.{method.__name__}(...)"
-    raise TypeError(
-        f"method must be a pattern such as fv.Causal(), or a method such as fv.Linear, not {type(method).__name__}{hint}"
-    )
+    raise TypeError(f"method must be a pattern or a method, such as fv.Causal(), not {type(method).__name__}{hint}")
 
 
 def weights_shape(owner: object, *shape: int) -> tuple[int, ...]:
@@ -125,10 +122,6 @@ def weights_shape(owner: object, *shape: int) -> tuple[int, ...]:
     if torch.Size(shape).numel() > MOST_WEIGHTS:
         raise ValueError(f"{type(owner).__name__} may have {MOST_WEIGHTS:,} weights in a tensor, not {shape}")
     return shape
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def only_real(x: Tensor, real: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ from foveate.patterns import Full, Pattern
 
 
 class Hybrid(Method):
-    """It honours an option if all of its parts do. The scale goes to those that have one."""
+    """It honours an option if all of its parts do."""
 
     def __init__(self, methods: Iterable[Pattern | Method | None]) -> None:
         super().__init__()
@@ -24,11 +24,13 @@ class Hybrid(Method):
         self.causal = self.is_causal(Full())
 
     def honours(self, option: str) -> bool:
-        answers = [isinstance(method, Pattern) or method.honours(option) for method in self.methods]
-        return any(answers) if option == "scale" else all(answers)
+        return all(self._parts_honour(option))
 
     def is_causal(self, within: Pattern) -> bool:
         return all((within & x).is_causal() if isinstance(x, Pattern) else x.is_causal(within) for x in self.methods)
+
+    def _parts_honour(self, option: str) -> list[bool]:
+        return [isinstance(method, Pattern) or method.honours(option) for method in self.methods]
 
 
 class Mix(Hybrid):
@@ -39,7 +41,8 @@ class Mix(Hybrid):
         self.logits = nn.Parameter(torch.zeros(len(methods)))
 
     def honours(self, option: str) -> bool:
-        return option != "return_lse" and super().honours(option)
+        """The scale goes to the parts that have one."""
+        return option != "return_lse" and (any if option == "scale" else all)(self._parts_honour(option))
 
     def forward(self, call: Call) -> Result:
         first, *shares = self.logits.to(call.q.device, wide(call.q.dtype)).softmax(0)[:, None].unbind()

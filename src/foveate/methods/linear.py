@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Linear(Method):
 
     def forward(self, call: Call) -> Result:
         rates = None if self.decay is None else self._rates_for(call)
-        if rates is not None and rates.shape[1] not in (1, call.k.shape[1]):
+        if rates is not None and rates.shape[1] > call.k.shape[1]:
             # Heads that share keys decay apart, so each needs a state of its own.
             k, v = (x.repeat_interleave(rates.shape[1] // x.shape[1], 1) for x in (call.k, call.v))
             call = call._replace(k=k, v=v)
@@ -54,8 +55,8 @@ class Linear(Method):
         """The decay's logarithms. They stay on the device, since a CUDA graph cannot capture a copy from the host."""
         assert self.decay is not None
         heads, kv_heads, key = call.q.shape[1], call.k.shape[1], (call.q.device, wide(call.q.dtype))
-        if len(self.decay) not in (1, heads, kv_heads):
-            raise ValueError(f"{self!r} has {len(self.decay)} decays, for {heads} heads on {kv_heads} key heads")
+        if (count := len(self.decay)) != 1 and count != heads and count != kv_heads:
+            raise ValueError(f"{self!r} has {count} decays, for {heads} heads on {kv_heads} key heads")
         if torch.compiler.is_compiling() or type(call.q) is not Tensor:
             return _logarithms(self.decay, *key)
         if key not in self._rates:
@@ -90,7 +91,7 @@ def _checked_decay(decay: float | Sequence[float] | Tensor, causal: bool) -> tup
     if isinstance(decay, Tensor) and decay.requires_grad:
         raise ValueError("Linear's decay is fixed and gets no gradient, but this one requires it: detach it")
     listed = decay.tolist() if hasattr(decay, "tolist") else decay
-    rates = listed if isinstance(listed, list | tuple) else [listed]
+    rates: Sequence[Any] = listed if isinstance(listed, list | tuple) else [listed]
     if not rates or not all(isinstance(rate, int | float) and not isinstance(rate, bool) for rate in rates):
         raise TypeError(f"Linear's decay must be a number, or one for each head, not {decay!r}")
     if not all(0 < rate <= 1 for rate in rates):

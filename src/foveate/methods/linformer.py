@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from foveate.kernels.tensors import wide
-from foveate.methods.base import OPTIONS, Call, Method, Result, weights_shape, without_autocast
+from foveate.kernels.tensors import wide, without_autocast
+from foveate.methods.base import OPTIONS, Call, Method, Result, weights_shape
 from foveate.methods.unpacking import by_document, real_tokens, with_finite_padding
 from foveate.patterns import Full
 from foveate.planning import Packing

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from foveate.methods import sights
 from foveate.methods.base import Call, Method, Result
@@ -24,36 +25,44 @@ class LocalLinear(Method):
         reach = self.window - 1
         near, lse = call._replace(needs_lse=True).softmax(Window(reach, 0 if self.causal else reach))
         assert lse is not None
-        far = self._earlier(call) + ([] if self.causal else self._later(call))
-        return _joined(near, lse, far) if far else near, None
+        return _joined(near, lse, far) if (far := self._far(call)) else near, None
 
     def extra_repr(self) -> str:
         return f"{self.window}, {self.features!r}, causal={self.causal}"
 
-    def _earlier(self, call: Call) -> list[Sums]:
-        if (count := call.k.shape[2] - self.window) <= 0:
-            return []
-        if call.is_packed:
+    def _far(self, call: Call) -> list[Sums]:
+        """The sums over the keys before each query's window, and over those after it, if there can be any."""
+        (_, _, q_len, kv_len), window = call.shape, self.window
+        earlier = later = Sight(True)
+        is_regular = _slots_keep_distances(call)
+        if call.is_packed or not is_regular:
             numbering = call.numbering()
-            sight = sights.before(
-                numbering, 0, numbering.queries.position - self.window + 1, numbering.keys.position == 0
-            )
-            return [linear_sums(call, self.features, sight)]
-        # Queries are the last positions, so without the last keys each is a window ahead of those that it sees.
-        return [linear_sums(call._replace(k=call.k[:, :, :count], v=call.v[:, :, :count]), self.features, Sight(True))]
+            position = numbering.queries.position
+            earlier = sights.before(numbering, 0, position - window + 1, numbering.keys.position == 0)
+            later = later if self.causal else sights.after(numbering, position + window)
 
-    def _later(self, call: Call) -> list[Sums]:
-        """The same in reverse order."""
-        q_len, kv_len = call.q.shape[2], call.k.shape[2]
-        if call.is_packed or q_len > kv_len:
-            numbering, count = call.numbering(), kv_len
-            sight = sights.after(numbering, numbering.queries.position + self.window)
-        elif (count := q_len - self.window) > 0:
-            sight = Sight(True)
-        else:
-            return []
-        reverse = call._replace(q=call.q.flip(2), k=call.k[:, :, -count:].flip(2), v=call.v[:, :, -count:].flip(2))
-        return [linear_sums(reverse, self.features, sight).map(lambda x: x.flip(2))]
+        def sums(q: Tensor, k: Tensor, v: Tensor, sight: Sight, count: int) -> Sums:
+            if is_regular:
+                # Queries are the last positions, so with only `count` keys each is a window ahead of those it sees.
+                k, v, sight = k[:, :, :count], v[:, :, :count], sight.causal_on_first(count)
+            return linear_sums(call._replace(q=q, k=k, v=v), self.features, sight)
+
+        far = [sums(call.q, call.k, call.v, earlier, kv_len - window)] if kv_len > window else []
+        if not self.causal and (q_len > window or not is_regular):
+            reverse = sums(call.q.flip(2), call.k.flip(2), call.v.flip(2), later, q_len - window)
+            far.append(reverse.map(lambda x: x.flip(2)))
+        return far
+
+
+def _slots_keep_distances(call: Call) -> bool:
+    """Whether it is known that tokens of a document lie as many slots apart as positions."""
+    key_mask = call.packing.key_mask
+    if call.packing.query_documents is not None or call.q.shape[2] > call.k.shape[2]:
+        return False
+    if key_mask is None:
+        return True
+    is_readable = key_mask.is_cpu and not torch.compiler.is_compiling()
+    return is_readable and bool(pad(key_mask, (1, 1)).diff().sum(1).amax() <= 2)
 
 
 def _joined(near: Tensor, lse: Tensor, far: list[Sums]) -> Tensor:

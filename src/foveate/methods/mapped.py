@@ -6,7 +6,7 @@ features stay in the cache and those of a long sequence never exist at once.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from foveate.methods.base import only_real
 
 Features = str | Callable[[Tensor], Tensor]
 FUSED = ("elu", "relu")
+PIECE = {"cpu": 2**20, "cuda": 2**28}  # features of the queries at one time
 FAR = 2**30  # beyond every logarithm of a feature
 HEADROOM = 16  # the logarithm of a token's largest exponential feature, which leaves more room for its smallest
 
@@ -64,16 +65,12 @@ def mapped_scan(features: Features, q: Tensor, k: Tensor, v: Tensor, options: Sc
     if len(of_keys) > 1 and width > 8 * q.shape[3] and torch.is_grad_enabled():
         step = partial(checkpoint, step, use_reentrant=False)
 
-    def split(x: Tensor | None, sizes: list[int], axis: int) -> list[Tensor | None]:
-        return [x] * len(sizes) if x is None or len(sizes) == 1 else list(x.split(sizes, axis))
-
     state, parts = State(), []
-    for queries, keys, values, *rest in zip(
-        split(q, of_queries, 2), split(k, of_keys, 2), split(v, of_keys, 2),
-        split(options.real_queries, of_queries, 1), split(options.real_keys, of_keys, 1), split(options.gates, of_keys, 2),
-    ):  # fmt: skip
+    for (queries, real_queries), (keys, values, real_keys, gates) in zip(
+        _split(of_queries, q, options.real_queries), _split(of_keys, k, v, options.real_keys, options.gates)
+    ):
         causal = options.causal and queries.shape[2] == keys.shape[2]
-        sums, state = step(queries, keys, values, state, Scan("identity", causal, *rest))
+        sums, state = step(queries, keys, values, state, Scan("identity", causal, real_queries, real_keys, gates))
         parts += [sums] if queries.shape[2] else []
     return parts[0] if len(parts) == 1 else Sums(*(torch.cat(x, 2) for x in zip(*parts)))
 
@@ -82,7 +79,7 @@ def _most_tokens(q: Tensor, width: int) -> int | None:
     """In one piece. A compiler would unroll the loop, and anew for each length."""
     if torch.compiler.is_compiling():
         return None
-    elements = 2**20 if q.is_cpu else 2**28
+    elements = PIECE["cpu" if q.is_cpu else "cuda"]
     return max(2, elements // (q.shape[0] * q.shape[1] * width * TILE)) * TILE
 
 
@@ -97,6 +94,13 @@ def _cuts(q_len: int, kv_len: int, causal: bool, most: int | None) -> tuple[list
     shared = kv_len - q_len if causal else kv_len
     before, queries = sizes(shared) if shared else [], sizes(q_len)
     return [0] * len(before) + queries, before + (queries if causal else [0] * len(queries))
+
+
+def _split(sizes: list[int], *tensors: Tensor | None) -> list[tuple[Any, ...]]:
+    """Along the tokens. One `split` has one gradient, where each slice would have one as large as the input."""
+    if len(sizes) == 1:
+        return [tensors]
+    return list(zip(*([None] * len(sizes) if x is None else x.split(sizes, min(2, x.ndim - 1)) for x in tensors)))
 
 
 def _step(features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> tuple[Sums, State]:
@@ -114,7 +118,7 @@ def _step(features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, opt
 
 
 def _exponential_step(q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> tuple[Sums, State]:
-    """From the features' logarithms. Keys are relative to the largest so far, and a gate rescales the state to match."""
+    """From the features' logarithms. Keys are relative to the largest so far, and gates rescale the state."""
     peaks = k.detach().amax(3).nan_to_num().clamp(-FAR, FAR).long() - HEADROOM
     if options.real_keys is not None:
         peaks = peaks.where(options.real_keys[:, None], -2 * FAR)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from foveate.kernels.tensors import wide
-from foveate.methods.base import Call, Method, Result, only_real, without_autocast
+from foveate.kernels.tensors import wide, without_autocast
+from foveate.methods.base import Call, Method, Result, only_real
 from foveate.methods.unpacking import block_means, by_document, real_tokens, segment_means
 from foveate.patterns import Full
 from foveate.planning import Packing

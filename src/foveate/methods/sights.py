@@ -23,6 +23,11 @@ class Sight(NamedTuple):
     openers: Tensor | None = None  # real keys that hide all earlier ones
     stops: Tensor | None = None  # slots, which never fall
 
+    def causal_on_first(self, count: int) -> "Sight":
+        """The same sight without its stops, for a caller who knows that these follow from dropping the other keys."""
+        real_keys, openers = (None if x is None else x[:, :count] for x in (self.real_keys, self.openers))
+        return Sight(True, self.real_queries, real_keys, openers)
+
 
 def before(numbering: Numbering, start: Tensor | int, stop: Tensor, openers: Tensor | None) -> Sight:
     """Each query sees the positions from `start`, which is that of an opener, up to `stop`."""

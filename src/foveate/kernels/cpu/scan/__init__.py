@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from foveate.kernels.cpu.scan.cutting import Span, groups, spans
 from foveate.kernels.cpu.scan.fading import Fading
-from foveate.kernels.cpu.scan.spans import Span, groups, spans
 from foveate.kernels.scanning import Scan
 from foveate.kernels.tensors import empty_like, wide
 

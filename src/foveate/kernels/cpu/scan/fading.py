@@ -1,19 +1,20 @@
 """What the gates of a span leave of a state, and of each pair. Every factor is at most 1, so none can overflow."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveate.kernels.cpu.scan.spans import Span
+from foveate.kernels.cpu.scan.cutting import Span
 
 CLOSED = -4096.0  # a gate that leaves nothing, and can still be multiplied by zero
 
 
 class Fading:
     def __init__(self, span: Span, gates: Tensor | None) -> None:
-        self.span, self.gates, self._pairs = span, None, None
+        self.span, self.gates = span, None
         if gates is not None:
             gates = span.view(gates.unsqueeze(-1))
             # Most spans of packed documents have no edge.
@@ -27,12 +28,15 @@ class Fading:
         """Weigh the products of a tile's queries and keys, in place. A query has none with later keys."""
         tiles = self.span.unstacked(products).tril_()
         if self.gates is not None:
-            if self._pairs is None:
-                # Each pair sums its own gates. A difference of running sums would lose small gates after a large one.
-                ones = products.new_ones(self.span.size, self.span.size)
-                self._pairs = _factors((ones.tril() * self.gates.mT) @ ones.tril(-1))  # type: ignore[assignment]
-            tiles *= self._pairs
+            tiles *= self._between
         return products
+
+    @cached_property
+    def _between(self) -> Tensor:
+        """Each pair sums its own gates. A difference of running sums would lose small gates after a large one."""
+        assert self.gates is not None
+        ones = self.gates.new_ones(self.span.size, self.span.size)
+        return _factors((ones.tril() * self.gates.mT) @ ones.tril(-1))
 
     def from_start(self, rows: Tensor) -> Tensor:
         """Each row, times what is left by then of the state before its tile."""
