@@ -138,6 +138,19 @@ def test_decoding_with_a_static_cache_stays_in_one_graph():
     assert counter.frame_count <= 2
 
 
+def test_checkpointed_training_on_a_packed_row_stays_in_one_graph():
+    torch.compiler.reset()
+    model = fv.hf.apply(build("gpt2", num_hidden_layers=1), fv.Mix(fv.Chunks(4), LINEAR)).train()
+    model.gradient_checkpointing_enable()
+    inputs = {"input_ids": tokens(1, 20), "position_ids": restarting_positions([7, 13]), "use_cache": False}
+
+    def gradients(function):
+        return torch.autograd.grad(function(**inputs).logits.square().mean(), list(model.parameters()))
+
+    for actual, expected in zip(gradients(torch.compile(model, fullgraph=True, backend="aot_eager")), gradients(model)):
+        assert_same(actual, expected)
+
+
 @pytest.mark.parametrize("length", [3, 20])
 def test_windowed_and_chunked_layers_stay_as_they_are(length):
     chunked = GROUPED | {"attention_chunk_size": 4, "intermediate_size_mlp": 48, "num_local_experts": 2}

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_leaves
 
 from foveate.engine.arguments import checked_packing
 from foveate.hf.layouts import check_cacheable, check_self_attention, listed_documents
 from foveate.hf.masks import ModelMask
 from foveate.kernels.scoring import Bias, Scoring
 from foveate.methods.base import Call, Method
+from foveate.methods.hybrids import Hybrid
 from foveate.patterns import Causal, Full, Pattern, Rule
 from foveate.planning import Packing
 
@@ -92,11 +92,16 @@ def _check_cache(method: Method, layer: nn.Module, mask: ModelMask) -> None:
     check_self_attention(method, mask)
     if mask.dropped is not None:
         _refuse(method, layer, "a cache that drops keys", "pass one that keeps them all")
-    held = tree_leaves([[x for name, x in vars(part).items() if name != "_modules"] for part in method.modules()])
-    for leaf in [leaf for x in held if isinstance(x, Pattern) for leaf in x.leaves()]:
+    for leaf in _leaves(method):
         check_cacheable(leaf)
         if isinstance(leaf, Rule):
             raise ValueError(f"a Rule within {type(method).__name__} cannot use a cache: pass use_cache=False")
+
+
+def _leaves(method: Pattern | Method) -> list[Pattern]:
+    if isinstance(method, Hybrid):
+        return [leaf for part in method.methods for leaf in _leaves(part)]
+    return method.leaves() if isinstance(method, Pattern) else []
 
 
 def _keys(mask: ModelMask, q: Tensor, k: Tensor, arguments: dict[str, Any]) -> _Keys:
