@@ -38,6 +38,10 @@ def mixed(*arguments):
     return (window(*arguments) + linear(*arguments)) / 2
 
 
+def by_length(*arguments):
+    return torch.cat([window(*arguments)[:, :, :9], linear(*arguments)[:, :, 9:]], 2)
+
+
 def with_formulas(model, formulas):
     """Each layer computes its formula in float64, under the dense mask that transformers makes."""
 
@@ -62,28 +66,17 @@ def with_formulas(model, formulas):
         ("llama", LINEAR, [linear, linear]),
         ("qwen3", [LINEAR, fv.Window(2, 2)], [linear, window]),
         ("gpt2", fv.Mix(fv.Window(2, 2), LINEAR), [mixed, mixed]),
+        ("gpt2", fv.ByLength({0: fv.Window(2, 2), 10: LINEAR}), [by_length, by_length]),
         ("gemma3_text", LINEAR, [softmax, linear]),
         ("bert", fv.Mix(fv.Window(2, 2), fv.Linear(causal=False)), [mixed, mixed]),
         ("modernbert", fv.Linear(causal=False), [linear, softmax]),
     ],
-    ids=["llama", "list", "scaled", "windowed", "bert", "modernbert"],
+    ids=["llama", "list", "scaled", "scaled in part", "windowed", "bert", "modernbert"],
 )
 def test_a_method_equals_its_formula(family, method, formulas, length):
     own, switched = pair(family, method)
     fv.hf.layer_methods(switched).requires_grad_(False)
     assert_same_gradients(with_formulas(own, formulas), switched, input_ids=tokens(2, length))
-
-
-def test_a_method_without_a_scale_is_not_handed_the_models():
-    class Unscaled(fv.methods.Method):
-        causal = True
-
-        def forward(self, call):
-            return call.softmax(fv.Causal())
-
-    own, switched = pair("gpt2", Unscaled())
-    ids, usual = tokens(1, 9), lambda q, k, v, seen, scale: softmax(q, k, v, seen, 8**-0.5)
-    assert_same(switched(ids).logits, with_formulas(own, [usual] * 2)(ids).logits)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

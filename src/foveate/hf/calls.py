@@ -46,8 +46,6 @@ def call_for(
     _check_options(method, layer, scoring)
     if mask.is_partial:
         _check_cache(method, layer, mask)
-    if not method.honours("scale"):
-        scoring = scoring._replace(scale=q.shape[3] ** -0.5)
     if torch.compiler.is_compiling():
         slots, packing = _keys(mask, q, k, arguments)
     else:
