@@ -3,34 +3,15 @@
 import math
 import random
 import re
-import subprocess
-import tempfile
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
-from triton_processes import Driver, compiled, make_bias
+from triton_processes import SHARED_MEMORY, Driver, compilations, compiled, disassemble, make_bias
 
 import foveate as fv
 
 ROUTES = {"ranges": fv.Window(20, 0), "gathered": fv.Window(20, 20, 2), "listed": fv.bigbird(16)}
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm80's settings also serve the smallest cards, sm86 and sm89
-
-
-@contextmanager
-def compilations():
-    """Collects each kernel that the launcher asks Triton for, as in a new process."""
-    from foveate.kernels.triton import launcher
-
-    found, original = [], launcher._compile
-
-    def record(*arguments):
-        found.append(original(*arguments))
-        return found[-1]
-
-    with mock.patch.object(launcher, "_compile", record), mock.patch.dict(launcher._compiled, clear=True):
-        yield found
 
 
 def train(pattern, q, k, v, **options):
@@ -47,20 +28,6 @@ def kernels_for(route, dtype, size, value_size=None, **options):
     assert [kernel.name for kernel in found] == ["forward", "query_gradient", "key_value_gradient"]
     assert all(kernel.metadata.shared <= SHARED_MEMORY[Driver.architecture] for kernel in found)
     return found
-
-
-def disassemble(kernel):
-    """The bytes that a thread spills, and the instructions of the innermost loop that takes exponentials."""
-    from triton import knobs
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        listing = subprocess.check_output([knobs.nvidia.nvdisasm.path, "--print-code", file.name], text=True)
-    labels = {match[1]: match.end() for match in re.finditer(r"(\.L_x_\d+):", listing)}
-    loops = [listing[labels[match[1]] : match.start()] for match in re.finditer(r"BRA .*(\.L_x_\d+)", listing)]
-    return int(re.search(r"STACK:(\d+)", usage)[1]), min((loop for loop in loops if "MUFU.EX2" in loop), key=len)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

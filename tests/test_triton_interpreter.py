@@ -1,4 +1,4 @@
-"""The results of the Triton kernels, in Triton's interpreter. It has no bfloat16 arithmetic, so half is float16."""
+"""The results of the Triton kernels, in Triton's interpreter. Half precision is float16 here."""
 
 import mmap
 import random

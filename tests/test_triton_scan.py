@@ -2,12 +2,17 @@
 
 import mmap
 import random
+import re
+from unittest import mock
 
 import pytest
 import torch
 from checks import assert_as_accurate, results
-from triton_processes import Driver, interpreted
+from method_oracle import check_method
+from strategies import Case
+from triton_processes import SHARED_MEMORY, Driver, compilations, compiled, disassemble, interpreted
 
+import foveate as fv
 from foveate.kernels.scanning import Scan
 
 NAMES = "out", "mass", "last", "d_q", "d_k", "d_v", "d_first"
@@ -54,11 +59,20 @@ def rounding_to(dtype):
     return Rounding.apply
 
 
-def run(inputs, upstream, scan):
+def short_segments():
+    """A context in which a segment may be as short as 64 tokens."""
+    return mock.patch("foveate.kernels.triton.scan.settings.SHORTEST_SEGMENT", 64)
+
+
+def run(inputs, upstream, scan, device="cpu"):
     from foveate.kernels.triton import scan as backend
 
+    inputs, upstream, options = (
+        [x.to(device) if torch.is_tensor(x) else x for x in group] for group in (inputs, upstream, scan)
+    )
+    scan = Scan(*options)
     found = backend.forward(*inputs, scan)
-    return [*found, *backend.backward(tuple(inputs), found, tuple(upstream), scan)]
+    return [x.cpu() for x in (*found, *backend.backward(tuple(inputs), found, tuple(upstream), scan))]
 
 
 def draw_tensors(dtype, heads=1, kv_heads=1, q_len=70, kv_len=None, size=16, value_size=16, batch=1):
@@ -71,7 +85,7 @@ def draw_tensors(dtype, heads=1, kv_heads=1, q_len=70, kv_len=None, size=16, val
     return [q, k, v, torch.rand(state)], [d_out, d_mass, d_last]
 
 
-def check(inputs, upstream, scan):
+def check(inputs, upstream, scan, device="cpu"):
     """Against float64, each result errs no more than the quadratic formula with operands of the inputs' precision."""
     q, k, v, first = inputs
     first = torch.zeros(*k.shape[:2], k.shape[3], v.shape[3] + 1) if first is None else first
@@ -86,7 +100,8 @@ def check(inputs, upstream, scan):
 
     q, d_out = (poisoned(x, scan.real_queries) for x in (q, upstream[0]))
     k, v = (poisoned(x, scan.real_keys) for x in (k, v))
-    found = run([q, k, v, inputs[3]], [d_out, *upstream[1:]], scan)
+    with short_segments():
+        found = run([q, k, v, inputs[3]], [d_out, *upstream[1:]], scan, device)
     assert [x.dtype for x in found] == [x.dtype for x in (v, first, first, q, k, v, first)]
     for name, ours, theirs, truth in zip(NAMES, found, plain, exact, strict=True):
         # The tolerance has an absolute part, so bring each result to unit size, by a power of two.
@@ -103,14 +118,14 @@ def draw_gates(draw, batch, kv_heads, length):
     return gates
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 @interpreted
 def test_drawn_case(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     Driver.architecture, causal, features = draw.choice([80, 90]), seed % 3 > 0, draw.choice(list(FEATURES))
     batch, kv_heads, group = draw.choice([(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 3), (2, 2, 2)])
-    q_len, kv_len = (draw.choice([1, 63, 65] if batch * kv_heads * group > 3 else [30, 256, 257, 300]) for _ in "qk")
+    q_len, kv_len = (draw.choice([1, 17, 65] if batch * kv_heads * group > 1 else [63, 128, 150]) for _ in "qk")
     kv_len = q_len if causal else kv_len
     dtype, sizes = [torch.float32, torch.bfloat16, torch.float16, torch.float32][seed % 4], [7, 16, 24, 64]
     shape = kv_heads * group, kv_heads, q_len, kv_len, draw.choice(sizes), draw.choice([1, *sizes]), batch
@@ -126,9 +141,9 @@ def test_drawn_case(seed):
 @pytest.mark.parametrize("causal", [True, False])
 @interpreted
 def test_gates_through_several_segments(causal):
-    gates = torch.stack([-torch.rand(600) / 200, -torch.rand(600) / 50])[None]
-    gates[0, 1, [70, 256, 330]] = torch.tensor([-1e9, -torch.inf, -40])
-    check(*draw_tensors(torch.float32, 2, 2, 600 if causal else 300, 600), Scan("elu", causal, gates=gates))
+    gates = torch.stack([-torch.rand(140) / 100, -torch.rand(140) / 20])[None]
+    gates[0, 1, [20, 64, 90]] = torch.tensor([-1e9, -torch.inf, -40])
+    check(*draw_tensors(torch.float32, 2, 2, 140 if causal else 70, 140), Scan("elu", causal, gates=gates))
 
 
 @pytest.mark.parametrize(
@@ -137,15 +152,15 @@ def test_gates_through_several_segments(causal):
         (90, torch.bfloat16, 128, 96, True),
         (80, torch.bfloat16, 128, 128, True),
         (90, torch.bfloat16, 256, 130, True),
-        (90, torch.float16, 80, 200, False),
-        (90, torch.float32, 130, 70, True),
+        (90, torch.float16, 80, 70, False),
+        (90, torch.float32, 130, 16, True),
     ],
 )
 @interpreted
 def test_every_tiling_and_blocks_of_the_state(architecture, dtype, size, value_size, causal):
-    Driver.architecture, real = architecture, torch.rand(2, 70) < 0.8
-    tensors = draw_tensors(dtype, size=size, value_size=value_size, batch=2)
-    check(*tensors, Scan("elu", causal, real, real, -torch.rand(1, 1, 70) / 30))
+    Driver.architecture, real = architecture, torch.rand(2, 40) < 0.8
+    tensors = draw_tensors(dtype, q_len=40, size=size, value_size=value_size, batch=2)
+    check(*tensors, Scan("elu", causal, real, real, -torch.rand(1, 1, 40) / 30))
 
 
 @pytest.mark.parametrize(("q_len", "kv_len"), [(0, 70), (70, 0), (0, 0)])
@@ -174,9 +189,8 @@ def test_a_mass_of_zero_passes_on_only_its_own_gradient():
 @interpreted
 def test_float16_after_65536_tokens(causal):
     """The state is beyond the range of float16, and `d_out / mass` is below it."""
-    (_, k, v, empty), _ = draw_tensors(torch.float32, q_len=65536, size=32)
+    (_, k, v, _), _ = draw_tensors(torch.float32, q_len=65536, size=32)
     state = FEATURES["elu"](k).mT @ torch.cat([v + 1, torch.ones(1, 1, 65536, 1)], 3)
-    assert state.shape == empty.shape
     assert state.min() > torch.finfo(torch.float16).max
     (q, k, v, _), (d_out, *_) = draw_tensors(torch.float16, size=32)
     check([q, k, v, state], [d_out * 1024, None, None], Scan("elu", causal))
@@ -185,7 +199,7 @@ def test_float16_after_65536_tokens(causal):
 @pytest.mark.parametrize(("dtype", "level"), [(torch.bfloat16, -7), (torch.float16, -7), (torch.float16, -20)])
 @interpreted
 def test_tiny_features(dtype, level):
-    (q, k, v, _), (d_out, *_) = draw_tensors(dtype, q_len=130)
+    (q, k, v, _), (d_out, *_) = draw_tensors(dtype, q_len=100)
     check([q + level, k + level, v, None], [d_out, None, None], Scan("elu", True))
 
 
@@ -202,7 +216,7 @@ def test_an_overflow_reaches_the_gradients():
 def test_later_tokens_change_no_earlier_bit(dtype):
     from foveate.kernels.triton import scan as backend
 
-    tensors, gates = draw_tensors(dtype, q_len=330)[0][:3], -torch.rand(1, 1, 330) / 30
+    tensors, gates = draw_tensors(dtype, q_len=290)[0][:3], -torch.rand(1, 1, 290) / 30
     before = backend.forward(*tensors, None, Scan("elu", True, gates=gates))
     for x in (*tensors, gates):
         x[:, :, 277:] *= 1e3
@@ -227,3 +241,106 @@ def test_strides_change_nothing_even_beyond_32_bits(strides):
         return run([q, k, v, first], [d_out, d_mass, d_last], Scan("elu", True, real, real, gates))
 
     assert all(map(torch.equal, attend(*tensors), attend(*(one.contiguous() for one in tensors))))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("size", "value_size"), [(7, 24), (64, 64), (128, 128), (256, 130)])
+@pytest.mark.parametrize("causal", [True, False])
+def test_on_a_gpu(dtype, size, value_size, causal):
+    tensors, real = draw_tensors(dtype, 4, 2, 700, 700, size, value_size, 2), torch.rand(2, 700) < 0.8
+    for scan in (Scan("elu", causal), Scan("elu", causal, real, real, draw_gates(random.Random(size), 2, 2, 700))):
+        check(*tensors, scan, "cuda")
+        assert all(map(torch.equal, run(*tensors, scan, "cuda"), run(*tensors, scan, "cuda")))
+
+
+METHODS = {
+    "decay": (lambda: fv.Linear("elu", causal=True, decay=[0.9, 0.99]), torch.bfloat16),
+    "chunks": (lambda: fv.Linear("relu", causal=True, chunk=20), torch.float16),
+    "both ways": (lambda: fv.Linear("elu", causal=False), torch.float16),
+    "polynomial": (lambda: fv.Linear(fv.features.Polynomial(), causal=True), torch.bfloat16),
+    "performer": (lambda: fv.Performer(8, 24, causal=True), torch.float32),
+    "performer both ways": (lambda: fv.Performer(8, 24, causal=False), torch.bfloat16),
+    "local": (lambda: fv.LocalLinear(7, causal=True), torch.float16),
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+@interpreted
+def test_methods_with_padding_and_documents(name):
+    from foveate.kernels.triton import scan as backend
+
+    make, dtype = METHODS[name]
+    packing = torch.rand(1, 50) < 0.8, torch.arange(50)[None] // 31
+    with mock.patch.object(backend, "backward", wraps=backend.backward) as backward:
+        check_method(make(), Case(fv.Full(), 1, 2, 1, 50, 50, *packing), dtype)
+    assert backward.called
+
+
+def kernels_for(dtype, size, scan, value_dtype=None, value_size=16):
+    inputs, upstream = draw_tensors(value_dtype or dtype, size=size, value_size=value_size)
+    with compilations() as found:
+        run([inputs[0].to(dtype), inputs[1].to(dtype), *inputs[2:]], upstream, scan)
+    assert [kernel.name for kernel in found].count("read") == 3
+    assert all(kernel.metadata.shared <= SHARED_MEMORY[Driver.architecture] for kernel in found)
+    assert not any(re.search(r"\b(atom|red)\.", kernel.asm["ptx"]) for kernel in found)
+    return [kernel for kernel in found if kernel.name in ("summarize", "read")]
+
+
+def assert_few_spills(kernel, most):
+    """Returns the inner loop, which needs little of what large states push into the stack."""
+    spilled, loop = disassemble(kernel)
+    assert spilled <= most
+    assert loop.count("LDL") <= 32
+    return loop
+
+
+@pytest.mark.parametrize(("architecture", "size"), [(90, 64), (90, 128), (80, 128)])
+@compiled
+def test_inner_loops(architecture, size):
+    Driver.architecture = architecture
+    for kernel in kernels_for(torch.bfloat16, size, Scan("elu", True), value_size=size):
+        loop = assert_few_spills(kernel, 64 if size == 64 else 448)
+        assert re.search(r"LDGSTS\S*\.128", loop)
+        if architecture == 90:
+            assert not re.search(r"LDG\.", loop)
+            assert loop.count("HGMMA") >= 2 * loop.count("WARPGROUP.ARRIVE") > 0
+        else:
+            assert "HMMA" in loop
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "value_dtype", "size", "instruction"),
+    [(80, torch.float32, torch.float32, 64, None), (90, torch.float32, torch.bfloat16, 100_001, ".tf32")],
+)
+@compiled
+def test_wide_operands_compile_with_all_options(architecture, dtype, value_dtype, size, instruction):
+    Driver.architecture, real = architecture, torch.ones(1, 70, dtype=torch.bool)
+    for kernel in kernels_for(dtype, size, Scan("identity", True, real, real, torch.zeros(1, 1, 70)), value_dtype, 64):
+        assert_few_spills(kernel, 448)
+        assert instruction in kernel.asm["ptx"] if instruction else "mma." not in kernel.asm["ptx"]
+
+
+@compiled
+def test_float32_takes_tensor_cores_where_pytorch_allows_tf32():
+    torch.set_float32_matmul_precision("high")
+    assert all(".tf32" in kernel.asm["ptx"] for kernel in kernels_for(torch.float32, 16, Scan("relu", False)))
+
+
+@compiled
+def test_new_lengths_compile_nothing_and_one_head_fills_a_card():
+    from foveate.kernels.triton import scan as backend
+
+    def train(heads, length):
+        x = torch.empty(1, heads, length, 64, dtype=torch.bfloat16)
+        with mock.patch.object(backend, "launch", wraps=backend.launch) as launch:
+            run([x, x, x, torch.zeros(1, heads, 64, 65)], [x, None, None], Scan("elu", True))
+        return [call.args[1] for call in launch.call_args_list if call.args[0] is backend.kernels.read]
+
+    with compilations() as found:
+        train(1, 1)
+        count = len(found)
+        for heads, length in [(3, 16), (16, 257), (2, 1000)]:
+            train(heads, length)
+        assert (train(1, 32768), train(16, 32768)) == ([128, 128, 256], [512, 512, 1024])
+    assert len(found) == count

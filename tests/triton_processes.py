@@ -7,8 +7,13 @@ import functools
 import importlib.util
 import multiprocessing
 import os
+import re
+import subprocess
+import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +22,7 @@ import foveate as fv
 from foveate import kernels
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm80's settings also serve the smallest cards, sm86 and sm89
 
 
 class Driver:
@@ -42,6 +48,35 @@ def make_bias(kind, heads, q_len, kv_len):
     if kind == "table":
         return fv.RelativeBias(torch.randn(heads, 41, requires_grad=True))
     return torch.randn(heads, q_len, kv_len, dtype=torch.float16, requires_grad=True)
+
+
+@contextmanager
+def compilations():
+    """Collects each kernel that the launcher asks Triton for, as in a new process."""
+    from foveate.kernels.triton import launcher
+
+    found, original = [], launcher._compile
+
+    def record(*arguments):
+        found.append(original(*arguments))
+        return found[-1]
+
+    with mock.patch.object(launcher, "_compile", record), mock.patch.dict(launcher._compiled, clear=True):
+        yield found
+
+
+def disassemble(kernel):
+    """The bytes that a thread spills, and the instructions of the innermost loop that takes exponentials."""
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        listing = subprocess.check_output([knobs.nvidia.nvdisasm.path, "--print-code", file.name], text=True)
+    labels = {match[1]: match.end() for match in re.finditer(r"(\.L_x_\d+):", listing)}
+    loops = [listing[labels[match[1]] : match.start()] for match in re.finditer(r"BRA .*(\.L_x_\d+)", listing)]
+    return int(re.search(r"STACK:(\d+)", usage)[1]), min((loop for loop in loops if "MUFU.EX2" in loop), key=len)
 
 
 def interpreted(test):
@@ -80,6 +115,7 @@ def prepare(interprets):
         # NumPy reports the infinities and NaN that the kernels compute and then discard.
         warnings.filterwarnings("ignore", category=RuntimeWarning)
         _teach_bfloat16()
+        _patch_once()
     else:
         triton.runtime.driver.set_active(Driver())
         triton.compiler.CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments: None
@@ -105,6 +141,21 @@ def _teach_bfloat16():
     builder.create_dot = lambda left, right, *others: dot(widened(left), widened(right), *others)
     builder.create_fp_ext = lambda x, dtype: extend(widened(x), dtype)
     builder.create_fp_trunc = narrowed
+
+
+def _patch_once():
+    """The interpreter patches Triton's language anew at each call of a helper, which takes much of its time."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call, called = InterpretedFunction.__call__, set()
+
+    def call_directly(function, *arguments, **options):
+        if function.fn in called:
+            return function.rewrite()(*arguments, **options)
+        called.add(function.fn)
+        return call(function, *arguments, **options)
+
+    InterpretedFunction.__call__ = call_directly
 
 
 def _run(module, name, parameters):

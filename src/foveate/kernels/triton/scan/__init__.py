@@ -1,7 +1,7 @@
 """The linear scan on NVIDIA GPUs.
 
-The length is cut into enough segments to fill the card. One kernel sums each segment, a second carries those sums along,
-and a third walks each segment from its own first state. The backward pass is the same scan, once in each direction.
+The length is cut into enough segments to fill the card. One kernel sums each segment, a second carries those sums
+along, and a third walks each segment from its own first state. The backward pass is the same scan in both directions.
 """
 
 from typing import NamedTuple
@@ -38,10 +38,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, scan: Scan) -
     along, _ = tilings_for(q, k, v, scan)
     queries, keys = _sides(q, None, None, k, v, scan, along)
     last = _new_states(keys, along)
-    if scan.causal:
-        states = _starts(keys, first, along, last)
-    else:
-        states = States(_sum(keys, first, along, last), 0)
+    states = _starts(keys, first, along, last) if scan.causal else States(_sum(keys, first, along, last), 0)
     out = _new_shares(q, along.value_size, v.dtype, along.blocks)
     mass = q.new_empty(out.shape[:3], dtype=torch.float32)
     _read(queries, keys, states, along, out=out, mass=mass)
@@ -61,7 +58,9 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     (q, k, v, first), (out, mass, last), (d_out, d_mass, d_last) = inputs, results, upstream
     along, against = tilings_for(q, k, v, scan)
-    queries, keys = _sides(q, *_undivide(out, mass, d_out, d_mass, along), k, v, scan, along)
+    d_total = out.new_empty(out.shape, dtype=torch.bfloat16 if along.precision == BFLOAT16.value else torch.float32)
+    queries, keys = _sides(q, d_total, mass.new_empty(mass.shape), k, v, scan, along)
+    _undivide(queries, out, d_out, Masses(mass.contiguous(), _contiguous(d_mass)), along)
 
     d_q = _new_shares(q, along.size, q.dtype, along.value_blocks)
     _read(queries, keys, _starts(keys, first, along) if scan.causal else States(last, 0), along, d_x=d_q)
@@ -73,7 +72,7 @@ def backward(
         states = States(_sum(queries, d_last, against, d_first), 0)
     else:
         # All queries write before the first gate, so on its way back their state only decays.
-        segments = _new_states(keys, against, keys.grid.segments).zero_()
+        segments = _new_states(keys, against, keys.grid.segments + 1).zero_()
         _carry(keys, segments, _sum(queries, d_last, against, _new_states(keys, against)), d_first, against)
         states = States(segments, segments.stride(0))
     d_k = _new_shares(k, along.size, k.dtype, along.value_blocks)
@@ -96,47 +95,42 @@ def _sides(
     return queries, side(k, v, None, scan.real_keys, scan.gates)
 
 
-def _undivide(out: Tensor, mass: Tensor, d_out: Tensor, d_mass: Tensor | None, tiling: Tiling) -> tuple[Tensor, Tensor]:
-    batch, heads, length = mass.shape
-    d_total = out.new_empty(out.shape, dtype=torch.bfloat16 if tiling.precision == BFLOAT16.value else torch.float32)
-    extras = mass.new_empty(mass.shape)
-    masses = Masses(mass.contiguous(), _contiguous(d_mass), extras)
-    arguments = *map(vectors_of, (out, d_out, d_total)), masses, Grid(batch, heads, heads, length, 1, length)
-    launch(kernels.undivide, batch * heads * -(-length // tiling.height), arguments, tiling, out.device)
-    return d_total, extras
+def _undivide(queries: _Side, out: Tensor, d_out: Tensor, masses: Masses, tiling: Tiling) -> None:
+    (_, d_total, tokens), grid = queries.arguments, queries.grid
+    arguments = vectors_of(out), vectors_of(d_out), d_total, tokens, masses, grid
+    launch(kernels.undivide, grid.batch * grid.heads * -(-grid.length // tiling.height), arguments, tiling, out.device)
 
 
 def _starts(writers: _Side, first: Tensor | None, tiling: Tiling, last: Tensor | None = None) -> States:
-    """The state that each segment begins with. None needs the final segment's sum: its readers fill in `last`."""
-    segments = _new_states(writers, tiling, writers.grid.segments)
-    _carry(writers, _summarize(writers, segments[:-1], tiling), first, segments[-1], tiling)
+    """The state that each segment begins with. The final segment needs no summary: its readers fill in `last`."""
+    segments = _summaries(writers, writers.grid.segments - 1, tiling)
+    _carry(writers, segments, first, None, tiling)
     return States(segments, segments.stride(0), last=last)
 
 
 def _sum(writers: _Side, first: Tensor | None, tiling: Tiling, last: Tensor) -> Tensor:
     """Fill `last` with the state after all writers."""
-    segments = _summarize(writers, _new_states(writers, tiling, writers.grid.segments), tiling)
-    _carry(writers, segments, first, last, tiling)
+    _carry(writers, _summaries(writers, writers.grid.segments, tiling), first, last, tiling)
     return last
 
 
-def _summarize(writers: _Side, segments: Tensor, tiling: Tiling) -> Tensor:
-    grid = writers.grid._replace(heads=writers.grid.kv_heads)
+def _summaries(writers: _Side, count: int, tiling: Tiling) -> Tensor:
+    """Room for the first state, and then the summaries of `count` segments."""
+    segments, grid = _new_states(writers, tiling, count + 1), writers.grid._replace(heads=writers.grid.kv_heads)
     arguments = *writers.arguments, gates_of(writers.gates), States(segments, segments.stride(0)), grid
-    launch(kernels.summarize, _programs(grid, len(segments), tiling), arguments, tiling, writers.device)
+    launch(kernels.summarize, _programs(grid, count, tiling), arguments, tiling, writers.device)
     return segments
 
 
-def _carry(side: _Side, segments: Tensor, first: Tensor | None, last: Tensor, tiling: Tiling) -> None:
+def _carry(side: _Side, segments: Tensor, first: Tensor | None, last: Tensor | None, tiling: Tiling) -> None:
     grid, gates = side.grid, side.gates
     if gates is not None:
         gates = pad(gates, (0, grid.segments * grid.span - grid.length)).unflatten(2, (-1, grid.span)).sum(3)
         gates = gates.flip(2) if tiling.reverse else gates
     states = States(segments, segments.stride(0), _contiguous(first), last)
+    arguments = gates_of(gates), states, grid._replace(segments=len(segments) - 1)
     programs = grid.batch * grid.kv_heads * -(-tiling.size * (tiling.value_size + 1) // ENTRIES.value)
-    launch(
-        kernels.carry, programs, (gates_of(gates), states, grid._replace(segments=len(segments))), tiling, side.device
-    )
+    launch(kernels.carry, programs, arguments, tiling, side.device)
 
 
 def _read(
@@ -145,7 +139,8 @@ def _read(
 ) -> None:  # fmt: skip
     grid, results = readers.grid, (vectors_of(out), vectors_of(d_x), Masses(mass))
     arguments = *readers.arguments, *writers.arguments, *results, gates_of(readers.gates), states, grid
-    launch(kernels.read, _programs(grid, grid.segments, tiling), arguments, tiling, readers.device)
+    walks = (out is not None) + (d_x is not None)
+    launch(kernels.read, walks * _programs(grid, grid.segments, tiling), arguments, tiling, readers.device)
 
 
 def _programs(grid: Grid, segments: int, tiling: Tiling) -> int:

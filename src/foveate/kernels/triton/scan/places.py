@@ -29,9 +29,8 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def locate(grid: Grid, TILING: tl.constexpr) -> Place:
+def locate(program: tl.tensor, grid: Grid, TILING: tl.constexpr) -> Place:
     """Programs that read the same tokens are neighbours, so that they meet in the L2 cache."""
-    program = tl.program_id(0)
     value_block, block = program % TILING.value_blocks, program // TILING.value_blocks % TILING.blocks
     plane = program // (TILING.value_blocks * TILING.blocks)
     head, sequence, turn = plane % grid.heads, plane // grid.heads % grid.batch, plane // grid.heads // grid.batch

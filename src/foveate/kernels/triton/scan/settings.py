@@ -37,9 +37,13 @@ class Tiling(NamedTuple):
 
 
 # The widest block of a row, then (height, warps, stages, programs). The first row that fits counts, or else the last.
-_HOPPER = [(64, (64, 4, 3, 512)), (128, (64, 8, 2, 256))]
+_HOPPER = [(64, (64, 4, 3, 512)), (128, (64, 8, 3, 256))]
 _AMPERE = [(64, (64, 4, 2, 512)), (128, (32, 8, 2, 256))]
-_WIDE_OPERANDS = [(64, (32, 4, 2, 512))]
+_WIDE_OPERANDS = {
+    TF32.value: [(64, (32, 4, 2, 512))],
+    TF32_THRICE.value: [(64, (16, 4, 2, 512))],
+    FLOAT32.value: [(64, (16, 8, 2, 256))],
+}
 
 
 def tilings_for(q: Tensor, k: Tensor, v: Tensor, scan: Scan) -> tuple[Tiling, Tiling]:
@@ -65,7 +69,7 @@ def segments_for(length: int, states: int, tiling: Tiling) -> tuple[int, int]:
 def _tilings(
     size: int, value_size: int, group: int, features: str, precision: int, causal: bool, hopper: bool
 ) -> tuple[Tiling, Tiling]:
-    table = _WIDE_OPERANDS if precision != BFLOAT16.value else _HOPPER if hopper else _AMPERE
+    table = _WIDE_OPERANDS.get(precision, _HOPPER if hopper else _AMPERE)
     widest, choice = next((row for row in table if max(size, value_size) <= row[0]), table[-1])
     width, value_width = min(padded(size), widest), min(padded(value_size), widest)
     blocks = width, value_width, -(-size // width), -(-value_size // value_width)

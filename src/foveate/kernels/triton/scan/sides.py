@@ -41,9 +41,7 @@ def load_tile(
     TILING: tl.constexpr,
 ) -> Tile:  # fmt: skip
     exists = tokens < grid.length
-    is_real = exists
-    if side.real is not None:
-        is_real = tl.load(side.real + place.sequence * side.real_stride + tokens, exists, 0) != 0
+    is_real = are_real(side, place.sequence, tokens, exists)
 
     # The mask selects after the loads, which would otherwise have to wait for it.
     addresses, is_feature = _features(X, place.sequence, place, head, tokens, TILING)
@@ -64,8 +62,14 @@ def load_tile(
     extras = tl.full([TILING.height], 1.0, tl.float32)
     if side.extras is not None:
         extras = tl.load(side.extras + (place.sequence * side.heads + head) * grid.length + tokens, exists, 0.0)
-        extras = tl.where(is_real, extras, 0.0)
     return Tile(features, rounded(values, TILING), extras, is_real)
+
+
+@triton.jit
+def are_real(side: Tokens, sequence: tl.tensor, tokens: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    if side.real is not None:
+        exists = tl.load(side.real + sequence * side.real_stride + tokens, exists, 0) != 0
+    return exists
 
 
 @triton.jit
@@ -73,23 +77,28 @@ def store_values(
     Out: Vectors, masses: tl.tensor, total: tl.tensor, mass: tl.tensor, grid: Grid, place: Place, tokens: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each block of features has a batch of its own for its share. Only a whole sum is divided by its mass."""
+    """`total` is `(value_width, height)`, and is divided by the mass if it is whole.
+
+    If not, each block of features has a batch of its own for its share.
+    """
     sequence, exists = place.sequence + place.block * grid.batch, tokens < grid.length
     if masses is not None:
         entries = (sequence * grid.heads + place.head) * grid.length + tokens
         if place.value_block == 0:
             tl.store(masses + entries, mass, exists)
         if TILING.blocks == 1:
-            total = per_mass(total, mass)
+            # The inverse of a subnormal mass may overflow.
+            total *= tl.where(mass == 0, 0.0, tl.clamp(1.0 / mass, -3e38, 3e38))[None, :]
     addresses, is_value = _values(Out, sequence, place, place.head, tokens, TILING)
-    tl.store(addresses, total, exists[:, None] & is_value)
+    tl.store(addresses, tl.trans(total), exists[:, None] & is_value)
 
 
 @triton.jit
 def store_gradient(
     DX: Vectors, d_features: tl.tensor, tile: Tile, grid: Grid, place: Place, tokens: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    """The gradient of `x`, from that of `φ(x)`. Each block of values has a batch of its own for its share."""
+    """The gradient of `x`, from that of `φ(x)ᵀ`. Each block of values has a batch of its own for its share."""
+    d_features = tl.trans(d_features)
     if TILING.features == ELU:
         d_features *= tl.minimum(tile.features.to(tl.float32), 1.0)
     elif TILING.features == RELU:
@@ -97,11 +106,6 @@ def store_gradient(
     sequence = place.sequence + place.value_block * grid.batch
     addresses, is_feature = _features(DX, sequence, place, place.head, tokens, TILING)
     tl.store(addresses, tl.where(tile.is_real[:, None], d_features, 0.0), (tokens < grid.length)[:, None] & is_feature)
-
-
-@triton.jit
-def per_mass(x: tl.tensor, mass: tl.tensor) -> tl.tensor:
-    return tl.where(mass[:, None] == 0, 0.0, x / mass[:, None])
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.kernels.triton.scan.gates import Decay
+from foveate.kernels.triton.scan.gates import Decay, Gates
 from foveate.kernels.triton.scan.places import Grid, Place
 from foveate.kernels.triton.scan.precision import product, rounded
 from foveate.kernels.triton.scan.sides import Tile
@@ -20,31 +20,35 @@ class States(NamedTuple):
 
 
 @triton.jit
-def load_state(pointer: tl.tensor, grid: Grid, place: Place, TILING: tl.constexpr) -> Any:
+def load_state(pointer: tl.tensor, grid: Grid, place: Place, TRANSPOSED: tl.constexpr, TILING: tl.constexpr) -> Any:
     rows, is_feature, columns, is_entry = _entries(pointer, grid, place, TILING)
-    return tl.load(rows[:, None] + columns, is_entry, 0.0), tl.load(rows + TILING.value_size, is_feature, 0.0)
+    matrix = tl.load(rows[:, None] + columns, is_entry, 0.0)
+    return tl.trans(matrix) if TRANSPOSED else matrix, tl.load(rows + TILING.value_size, is_feature, 0.0)
 
 
 @triton.jit
 def store_state(
-    pointer: tl.tensor, matrix: tl.tensor, column: tl.tensor, grid: Grid, place: Place, TILING: tl.constexpr
-) -> None:
+    pointer: tl.tensor, matrix: tl.tensor, column: tl.tensor, grid: Grid, place: Place, TRANSPOSED: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:  # fmt: skip
     rows, is_feature, columns, is_entry = _entries(pointer, grid, place, TILING)
-    tl.store(rows[:, None] + columns, matrix, is_entry)
+    tl.store(rows[:, None] + columns, tl.trans(matrix) if TRANSPOSED else matrix, is_entry)
     if place.value_block == 0:
         tl.store(rows + TILING.value_size, column, is_feature)
 
 
 @triton.jit
 def absorb(
-    matrix: tl.tensor, column: tl.tensor, tile: Tile, decay: Decay, GATED: tl.constexpr, TILING: tl.constexpr
-) -> Any:
+    matrix: tl.tensor, column: tl.tensor, tile: Tile, decay: Decay, gates: Gates, TRANSPOSED: tl.constexpr,
+    TILING: tl.constexpr,
+) -> Any:  # fmt: skip
     """Add a tile's tokens to a state that has already decayed over the tile."""
     features = tile.features
-    if GATED:
+    if gates.pointer is not None:
         features = rounded(features.to(tl.float32) * decay.writes[:, None], TILING)
     column += tl.sum(features.to(tl.float32) * tile.extras[:, None], 0)
-    return product(tl.trans(features), tile.contents, matrix, TILING), column
+    left, right = (tile.contents, features) if TRANSPOSED else (features, tile.contents)
+    return product(tl.trans(left), right, matrix, TILING), column
 
 
 @triton.jit
