@@ -143,6 +143,10 @@ def test_half_precision_at_65536_tokens(method, dtype, centre, device):
     q = q[:, :, -3:].requires_grad_()
     exact = formula(method, q, k, v)[0]
     assert_as_accurate(out[:, :, -3:], exact.to(dtype), exact)
+    if isinstance(method, fv.Linear) and method.features == "elu":
+        # The values' common offset cancels in this gradient, and would not if the output's rounding entered it.
+        (d_q,) = torch.autograd.grad(exact, q, upstream[:, :, -3:].double())
+        assert (found[1][:, :, -3:].cpu() - d_q).norm() < 0.02 * d_q.norm()
 
 
 @pytest.mark.parametrize("method", [fv.Performer(8, 32, causal=True), fv.LocalLinear(9, Exp(8), causal=False)])
@@ -157,6 +161,35 @@ def test_a_zero_denominator_gives_zeros_and_no_gradient(device):
     q, k, v = (torch.randn(1, 1, 70, 8, device=device).abs().mul(s).requires_grad_() for s in (-1, 1, 1))
     out = fv.attention(q, k, v, fv.Linear("relu", causal=True))
     assert all((x == 0).all() for x in (out, *torch.autograd.grad(out.sum(), (q, k, v))))
+
+
+@pytest.mark.parametrize(
+    ("method", "size", "factor", "shift"),
+    [
+        (fv.Linear("relu", causal=True, decay=0.5), 8, 1, -2),
+        (fv.Linear(causal=True), 8, 1, -44),
+        (fv.Performer(64, causal=True), 64, 16, 0),
+        (fv.Performer(64, causal=False), 64, 32, 0),
+        (fv.LocalLinear(2, Exp(8), causal=True), 8, 100, 0),
+    ],
+    ids=repr,
+)
+def test_a_vanishing_mass_leaves_scaled_gradients_finite(method, size, factor, shift, device):
+    q, k, v = ((torch.randn(1, 2, 1024, size, device=device) * f + shift).requires_grad_() for f in (factor, factor, 1))
+    assert all(x.isfinite().all() for x in torch.autograd.grad(65536 * fv.attention(q, k, v, method).sum(), (q, k, v)))
+
+
+def test_methods_built_on_the_meta_device_can_be_initialised():
+    def build():
+        return fv.Mix(fv.Performer(8, causal=False), fv.Linear(Exp(8), causal=False), fv.Linformer(9, 2))
+
+    torch.manual_seed(1)
+    expected = build().state_dict()
+    with torch.device("meta"):
+        method = build()
+    torch.manual_seed(1)
+    method.to_empty(device="cpu").apply(lambda module: getattr(module, "reset_parameters", int)())
+    assert_close(method.state_dict(), expected)
 
 
 def test_a_callable_s_own_parameters_learn_and_its_signs_count():
@@ -195,7 +228,9 @@ def test_performer_s_features_change_only_when_redrawn():
     inputs, method, loaded = torch.randn(3, 1, 2, 70, 8), *(fv.Performer(8, causal=True) for _ in range(2))
     first = fv.attention(*inputs, method)
     assert torch.equal(first, fv.attention(*inputs, method)) and torch.equal(first, fv.attention(*inputs, loaded))
-    method.redraw()
+    with torch.inference_mode():
+        method.redraw()
+    fv.attention(*inputs.clone().requires_grad_(), method).sum().backward()
     assert not torch.equal(first, second := fv.attention(*inputs, method))
     loaded.load_state_dict(method.state_dict())
     assert torch.equal(second, fv.attention(*inputs, loaded))
@@ -225,7 +260,10 @@ def test_by_length_gives_a_method_only_the_sequences_that_it_takes():
     [
         (lambda: fv.Linear(), "causal"),
         (lambda: fv.Linear(causal="no"), "causal must be True or False"),
-        (lambda: fv.Linear("gelu", causal=True), "'elu', 'relu' or a callable, not 'gelu'"),
+        (lambda: fv.Linear("gelu", causal=True), "'elu', 'relu' or a map of tokens, not 'gelu'"),
+        (lambda: fv.LocalLinear(4, fv.Performer(8, causal=True), causal=True), "map of tokens, not Performer"),
+        (lambda: fv.Linear(causal=True)(*torch.ones(3, 1, 1, 1, 1)), "write fv.attention"),
+        (lambda: fv.Performer(8, causal=True, seed=10**23), "seed must be below"),
         (lambda: fv.Linear(Polynomial, causal=True), "call it"),
         (lambda: fv.Linear(lambda x: x.sum(-1), causal=True), "a feature map must"),
         (lambda: fv.Linear(causal=False, decay=0.9), "decay needs causal=True"),

@@ -1,7 +1,5 @@
 """Feature maps for `Linear` and `LocalLinear`. Each takes `(..., head_dim)` and gives `(..., features)`."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
@@ -40,8 +38,12 @@ class Exp(Exponential):
     def __init__(self, head_dim: int, features: int | None = None) -> None:
         super().__init__()
         features, head_dim = checked_shape("Exp", head_dim if features is None else features, head_dim)
-        self.weight = nn.Parameter(torch.randn(features, head_dim) * (3 * head_dim) ** -0.5)
-        self.bias = nn.Parameter(torch.zeros(features))
+        self.weight, self.bias = nn.Parameter(torch.empty(features, head_dim)), nn.Parameter(torch.empty(features))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=(3 * self.weight.shape[1]) ** -0.5)
+        nn.init.zeros_(self.bias)
 
     def width(self, head_dim: int) -> int:
         return checked_width(self, self.weight, head_dim)
@@ -65,8 +67,8 @@ class Polynomial(FeatureMap):
             raise ValueError(f"Polynomial's degree must be even, so that no weight is negative, up to 16, not {degree}")
         if isinstance(c, bool) or not isinstance(c, int | float):
             raise TypeError(f"Polynomial's c must be a number, not {c!r}")
-        if not 0 <= c < math.inf:
-            raise ValueError(f"Polynomial's c must be finite and at least 0, not {c}")
+        if not 0 <= c <= 1e9:
+            raise ValueError(f"Polynomial's c must be from 0 to 1e9, not {c}")
         self.c = float(c)
 
     def width(self, head_dim: int) -> int:

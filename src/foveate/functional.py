@@ -10,7 +10,7 @@ from foveate.engine.arguments import Documents, checked_inputs, checked_packing,
 from foveate.engine.biasing import AnyBias, checked_bias
 from foveate.kernels.tensors import wide
 from foveate.methods.base import Call, Method, checked_method, run
-from foveate.patterns import Pattern
+from foveate.patterns import Full, Pattern
 
 
 @overload
@@ -79,7 +79,7 @@ def attention(
         options = {"bias": bias, "scale": scale, "softcap": softcap, "sink_logits": sink_logits}
         options |= {"dropout_p": dropout_p or None, "return_lse": return_lse or None}
         method.check_options([name for name, value in options.items() if value is not None])
-        out, lse = run(method, Call(q, k, v, packing, scoring, return_lse))
+        out, lse = run(method, Call(q, k, v, packing, scoring, Full(), return_lse))
     return (out, lse) if return_lse and lse is not None else out
 
 

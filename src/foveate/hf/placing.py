@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from foveate.hf.calls import check_causal
@@ -35,6 +36,7 @@ def layer_methods(model: nn.Module) -> nn.ModuleDict:
     return nn.ModuleDict({str(number): one for number, one in enumerate(held) if isinstance(one, Method)})
 
 
+@torch.inference_mode(False)
 def _for_layer(method: Pattern | Method, layer: nn.Module) -> Pattern | Method:
     if isinstance(method, Pattern):
         return method
@@ -43,5 +45,8 @@ def _for_layer(method: Pattern | Method, layer: nn.Module) -> Pattern | Method:
     if is_local(layer):
         return Full()
     own = copy.deepcopy(method).train(layer.training)
+    for module in own.modules():
+        # Or resizing the model's embeddings would initialise the layers inside a feature map again.
+        module._is_hf_initialized = True  # type: ignore[assignment]
     weight = next(layer.parameters(), None)
     return own if weight is None else own.to(weight.device)

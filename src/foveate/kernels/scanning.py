@@ -7,9 +7,11 @@ contiguous. States, masses and gates are float32, or float64 for float64 values.
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 TILE = 64  # tokens whose pairs are computed directly; earlier ones are read from a state
+LEAST_MASS = {torch.float32: 2.0**-80, torch.float64: 2.0**-900}
 
 
 class Scan(NamedTuple):
@@ -42,5 +44,5 @@ class Scanner(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The gradients of `forward`'s inputs, given its results and their gradients. A state of None is zeros.
 
-        Where the mass is zero, the output has no gradient.
+        The output has no gradient where the size of the mass is below `LEAST_MASS`, whose inverse could overflow it.
         """

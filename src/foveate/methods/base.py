@@ -30,8 +30,8 @@ class Call(NamedTuple):
     v: Tensor
     packing: Packing  # with no more than a key mask and documents
     scoring: Scoring
+    within: Pattern  # `Causal()` in a model's causal layer, which binds the patterns inside a hybrid
     needs_lse: bool = False
-    within: Pattern = _FULL  # `Causal()` in a model's causal layer, which binds the patterns inside a hybrid
     work: list[SupportsInt] | None = None  # if given, collects the pairs that the engines compute
 
     @property
@@ -63,6 +63,11 @@ class Method(nn.Module):
     def forward(self, call: Call) -> Result:
         raise NotImplementedError
 
+    def __call__(self, *args: Any, **options: Any) -> Result:
+        if len(args) != 1 or not isinstance(args[0], Call):
+            raise TypeError(f"{self!r} is not called on tensors: write fv.attention(q, k, v, method)")
+        return super().__call__(*args, **options)
+
     def honours(self, option: str) -> bool:
         return option in self.options
 
@@ -88,6 +93,12 @@ class Method(nn.Module):
 
     def _count(self, name: str, value: int, least: int = 1) -> int:
         return whole_number(value, f"{type(self).__name__}'s {name}", least)
+
+    def _seed(self, value: int) -> int:
+        self._count("seed", value, 0)
+        if value >= 2**64:
+            raise ValueError(f"{type(self).__name__}'s seed must be below 2**64, not {value}")
+        return int(value)
 
     def _flag(self, name: str, value: bool) -> bool:
         if not isinstance(value, bool):

@@ -40,6 +40,9 @@ class Mix(Hybrid):
         super().__init__(methods)
         self.logits = nn.Parameter(torch.zeros(len(methods)))
 
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.logits)
+
     def honours(self, option: str) -> bool:
         """The scale goes to the parts that have one."""
         return option != "return_lse" and (any if option == "scale" else all)(self._parts_honour(option))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from foveate.kernels.tensors import wide
 from foveate.methods import sights
@@ -37,9 +38,11 @@ class Linear(Method):
         self.chunk = None if chunk is None else self._count("chunk", chunk)
         # Not a buffer: a model's `.bfloat16()` would round 0.999 to 1.
         self.decay = None if decay is None else _checked_decay(decay, causal)
-        self._rates: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        self._rates: dict[tuple[Any, ...], Tensor] = {}
 
     def forward(self, call: Call) -> Result:
+        if self.chunk and not self.causal and _folds(call, self.chunk):
+            return _by_chunks(call, self.features, self.chunk), None
         rates = None if self.decay is None else self._rates_for(call)
         if rates is not None and rates.shape[1] > call.k.shape[1]:
             # Heads that share keys decay apart, so each needs a state of its own.
@@ -54,14 +57,14 @@ class Linear(Method):
     def _rates_for(self, call: Call) -> Tensor:
         """The decay's logarithms. They stay on the device, since a CUDA graph cannot capture a copy from the host."""
         assert self.decay is not None
-        heads, kv_heads, key = call.q.shape[1], call.k.shape[1], (call.q.device, wide(call.q.dtype))
+        heads, kv_heads, key = call.q.shape[1], call.k.shape[1], (self.decay, call.q.device, wide(call.q.dtype))
         if (count := len(self.decay)) != 1 and count != heads and count != kv_heads:
             raise ValueError(f"{self!r} has {count} decays, for {heads} heads on {kv_heads} key heads")
         if torch.compiler.is_compiling() or type(call.q) is not Tensor:
-            return _logarithms(self.decay, *key)
+            return _logarithms(*key)
         if key not in self._rates:
             with torch.inference_mode(False):
-                self._rates[key] = _logarithms(self.decay, *key)
+                self._rates[key] = _logarithms(*key)
         return self._rates[key]
 
 
@@ -79,6 +82,25 @@ def sight_of(call: Call, causal: bool, chunk: int | None = None) -> Sight:
         position + 1 if causal else numbering.queries.length if chunk is None else position - position % chunk + chunk
     )
     return sights.before(numbering, start, stop, openers)
+
+
+def _folds(call: Call, chunk: int) -> bool:
+    """Whether chunks are whole runs of slots, and long enough to be worth a state each."""
+    _, _, q_len, kv_len = call.shape
+    return not call.is_packed and q_len == kv_len and 32 <= chunk <= kv_len
+
+
+def _by_chunks(call: Call, features: Features, chunk: int) -> Tensor:
+    """Each chunk as a sequence of its own."""
+    batch, _, length, _ = call.shape
+    extra = -length % chunk
+    q, k, v = (
+        (pad(x, (0, 0, 0, extra)) if extra else x).unflatten(2, (-1, chunk)).transpose(1, 2).flatten(0, 1)
+        for x in (call.q, call.k, call.v)
+    )
+    real = (torch.arange(length + extra, device=q.device) < length).repeat(batch).view(-1, chunk) if extra else None
+    out = linear_sums(call._replace(q=q, k=k, v=v), features, Sight(False, real_keys=real)).out
+    return out.unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)[:, :, :length]
 
 
 def _logarithms(decay: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from foveate.methods import sights
 from foveate.methods.base import Call, Method, Result
-from foveate.methods.mapped import Features, Sums, checked_features
+from foveate.methods.mapped import Features, Sums, can_divide_by, checked_features
 from foveate.methods.sights import Sight, linear_sums
 from foveate.patterns import Window
 
@@ -69,7 +69,7 @@ def _joined(near: Tensor, lse: Tensor, far: list[Sums]) -> Tensor:
     """`fv.merge`, but for masses, which a user's features can make negative."""
     levels = torch.stack([lse, *(sums.level for sums in far)])
     masses = torch.stack([(lse > -torch.inf).to(lse.dtype), *(sums.mass for sums in far)])
-    sizes = masses.detach().abs()
+    masses, sizes = masses.where(can_divide_by(masses), masses.detach()), masses.detach().abs()
     peak = (levels.detach() + sizes.log()).amax(0).nan_to_num(neginf=0)
     # An empty part may have any level, and `exp(level - peak)` alone can overflow where the mass is tiny.
     sizes = sizes.where(sizes > 0, 1)

@@ -4,6 +4,7 @@ The kernels apply the simple maps themselves. Any other is applied piece by piec
 features stay in the cache and those of a long sequence never exist at once.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 from foveate.engine.scanning import scan
 from foveate.features import Exponential, FeatureMap
-from foveate.kernels.scanning import TILE, Scan
+from foveate.kernels.scanning import LEAST_MASS, TILE, Scan
 from foveate.kernels.scoring import LOG2_E
 from foveate.kernels.tensors import wide
-from foveate.methods.base import only_real
+from foveate.methods.base import Method, only_real
 
 Features = str | Callable[[Tensor], Tensor]
 FUSED = ("elu", "relu")
@@ -44,8 +45,10 @@ class State(NamedTuple):
 def checked_features(owner: object, features: Features) -> Features:
     if isinstance(features, type):
         raise TypeError(f"{type(owner).__name__}'s features are a class: call it, as in {features.__name__}(...)")
-    if not callable(features) and features not in FUSED:
-        raise ValueError(f"{type(owner).__name__}'s features must be 'elu', 'relu' or a callable, not {features!r}")
+    if isinstance(features, Method) or (not callable(features) and features not in FUSED):
+        raise ValueError(
+            f"{type(owner).__name__}'s features must be 'elu', 'relu' or a map of tokens, not {features!r}"
+        )
     return features
 
 
@@ -73,6 +76,11 @@ def mapped_scan(features: Features, q: Tensor, k: Tensor, v: Tensor, options: Sc
         sums, state = step(queries, keys, values, state, Scan("identity", causal, real_queries, real_keys, gates))
         parts += [sums] if queries.shape[2] else []
     return parts[0] if len(parts) == 1 else Sums(*(torch.cat(x, 2) for x in zip(*parts)))
+
+
+def can_divide_by(mass: Tensor) -> Tensor:
+    """Whether a gradient stays finite over this mass, even times a feature that the headroom has made large."""
+    return mass.abs() > LEAST_MASS[mass.dtype] * math.exp(HEADROOM)
 
 
 def _most_tokens(q: Tensor, width: int) -> int | None:
@@ -134,8 +142,7 @@ def _exponential_step(q: Tensor, k: Tensor, v: Tensor, state: State, options: Sc
     q, k = (q - query_level[..., None]).exp_(), only_real(k - key_level[..., None], options.real_keys).exp_()
     out, mass, sums = scan(q, k, v, state.sums, options._replace(gates=gates))
     if out.requires_grad:
-        # The gradient divides by the mass, and where that is about to underflow, it would overflow.
-        out = out.where(mass[..., None] > torch.finfo(mass.dtype).tiny * 2**26, out.detach())
+        out = out.where(can_divide_by(mass)[..., None], out.detach())
     met = key_level if options.causal else levels[..., -1:].to(k.dtype)
     level = (query_level.unflatten(1, (k.shape[1], -1)) + met[:, :, None]).flatten(1, 2)
     return Sums(out, mass, level), State(sums, levels[..., -1:])

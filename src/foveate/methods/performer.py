@@ -29,10 +29,14 @@ class Performer(Method):
     ) -> None:
         super().__init__()
         self.causal, self.orthogonal = self._flag("causal", causal), self._flag("orthogonal", orthogonal)
-        self.seed = self._count("seed", seed, 0)
+        self.seed = self._seed(seed)
         self.register_buffer("projection", torch.empty(checked_shape("Performer", features, head_dim)))
-        self.redraw(torch.Generator().manual_seed(seed))
+        self.reset_parameters()
 
+    def reset_parameters(self) -> None:
+        self.redraw(torch.Generator().manual_seed(self.seed))
+
+    @torch.inference_mode(False)
     def redraw(self, generator: torch.Generator | None = None) -> None:
         """Draw new features, from PyTorch's generator for the CPU unless another is given."""
         count, size = self.projection.shape

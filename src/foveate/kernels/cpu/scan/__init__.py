@@ -5,7 +5,7 @@ from torch import Tensor
 
 from foveate.kernels.cpu.scan.cutting import Span, groups, spans
 from foveate.kernels.cpu.scan.fading import Fading
-from foveate.kernels.scanning import Scan
+from foveate.kernels.scanning import LEAST_MASS, Scan
 from foveate.kernels.tensors import empty_like, wide
 
 
@@ -15,7 +15,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, scan: Scan) -
 
     def write(span: Span, sums: Tensor) -> None:
         sums = span.unstacked(sums)
-        torch.mul(sums[..., :-1], _inverse(span.view(mass).copy_(sums[..., -1:])), out=span.view(out))
+        masses = span.view(mass).copy_(sums[..., -1:])
+        torch.div(sums[..., :-1], masses.masked_fill(masses == 0, torch.inf), out=span.view(out))
 
     for sequences in groups(q, v, max(q.shape[2], k.shape[2])):
         state = last[sequences]
@@ -42,28 +43,33 @@ def backward(
     (q, k, v, first), (out, mass, last), (d_out, d_mass, d_last) = inputs, results, upstream
     dtype, d_first, first = wide(v.dtype), _copy_of(d_last, k, v), _copy_of(first, k, v)
     d_q, d_k, d_v = (empty_like(x, x.shape[3], x.dtype) for x in (q, k, v))
-    inverse, d_total_mass = _inverse(mass).unsqueeze(-1), torch.empty_like(mass).unsqueeze(-1)
+    inverse = mass.reciprocal().masked_fill_(mass.abs() < LEAST_MASS[dtype], 0).unsqueeze(-1)
+    d_whole_mass = torch.zeros_like(inverse) if d_mass is None else d_mass.unsqueeze(-1).clone()
 
     def d_sums(span: Span) -> Tensor:
-        sums = span.extended(d_out, span.view(d_total_mass))
+        sums = span.extended(d_out, span.view(d_whole_mass))
         span.unstacked(sums)[..., :-1] *= span.view(inverse)
         return sums
 
     for sequences in groups(q, v, max(q.shape[2], k.shape[2])):
         state, d_state = (first if scan.causal else last)[sequences], d_first[sequences]
         for span in spans(q, v, sequences, q.shape[2], scan.causal, dtype):
-            delta = (span.view(out).to(dtype) * span.view(d_out)).sum(-1, keepdim=True)
-            torch.mul(delta, -span.view(inverse), out=span.view(d_total_mass))
-            if d_mass is not None:
-                span.view(d_total_mass).add_(span.view(d_mass.unsqueeze(-1)))
             with span.products(q):
-                queries, sums = _queries(span, q, scan), d_sums(span)
+                queries, states, exact = _queries(span, q, scan), state.flatten(0, 1), span.view(out)
                 if scan.causal:
                     fading, keys, values = Fading(span, scan.gates), *_keys(span, k, v, scan)
                     states, state = fading.carry(state, keys, fading.to_end(values))
+                if exact.dtype != dtype:
+                    # A query's gradient is a small difference of large sums, which the output's rounding would swamp.
+                    sums = _read(fading, queries, keys, values, states) if scan.causal else torch.bmm(queries, states)
+                    exact = span.unstacked(sums)[..., :-1].mul_(span.view(inverse))
+                delta = (exact * span.view(d_out)).sum(-1, keepdim=True)
+                span.view(d_whole_mass).addcmul_(delta, span.view(inverse), value=-1)
+                sums = d_sums(span)
+                if scan.causal:
                     d_queries = _read(fading, sums, values, keys, states.mT)
                 else:
-                    d_queries = torch.bmm(sums, state.flatten(0, 1).mT)
+                    d_queries = torch.bmm(sums, states.mT)
                     d_state.flatten(0, 1).baddbmm_(queries.mT, sums)
             span.write_gradient(d_q, d_queries, queries, scan.features, scan.real_queries)
 
@@ -103,8 +109,3 @@ def _copy_of(state: Tensor | None, k: Tensor, v: Tensor) -> Tensor:
     if state is not None:
         return state.clone(memory_format=torch.contiguous_format)
     return v.new_zeros(*k.shape[:2], k.shape[3], v.shape[3] + 1, dtype=wide(v.dtype))
-
-
-def _inverse(mass: Tensor) -> Tensor:
-    """Zero for no mass, and for one so small that it has no inverse."""
-    return mass.reciprocal().nan_to_num_(nan=torch.nan, posinf=0, neginf=0)
