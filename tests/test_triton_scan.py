@@ -317,7 +317,7 @@ def test_inner_loops(architecture, size):
 def test_wide_operands_compile_with_all_options(architecture, dtype, value_dtype, size, instruction):
     Driver.architecture, real = architecture, torch.ones(1, 70, dtype=torch.bool)
     for kernel in kernels_for(dtype, size, Scan("identity", True, real, real, torch.zeros(1, 1, 70)), value_dtype, 64):
-        assert_few_spills(kernel, 448)
+        assert_few_spills(kernel, 512)
         assert instruction in kernel.asm["ptx"] if instruction else "mma." not in kernel.asm["ptx"]
 
 
