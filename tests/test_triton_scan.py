@@ -204,6 +204,14 @@ def test_tiny_features(dtype, level):
 
 
 @interpreted
+def test_a_vanishing_mass_gives_an_output_and_no_gradient():
+    (q, k, v, _), (d_out, *_) = draw_tensors(torch.float32, q_len=9)
+    out, _, _, *gradients = run([q / 9 - 35, k / 9 - 35, v, None], [d_out, None, None], Scan("elu", True))
+    torch.testing.assert_close(out[:, :, 0], v[:, :, 0])
+    assert not any(x.any() for x in gradients)
+
+
+@interpreted
 def test_an_overflow_reaches_the_gradients():
     """A loss scaler must see it."""
     inputs, upstream = draw_tensors(torch.float16)

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from foveate.kernels import scanning
 from foveate.kernels.triton.scan.gates import Gates, decay_of
 from foveate.kernels.triton.scan.places import Grid, locate, tokens_of
 from foveate.kernels.triton.scan.precision import product, rounded
@@ -14,6 +16,7 @@ from foveate.kernels.triton.scan.states import States, absorb, load_state, store
 from foveate.kernels.triton.vectors import Vectors, load, store
 
 ENTRIES = tl.constexpr(512)  # of a state, for each program of `carry`
+LEAST_MASS = tl.constexpr(scanning.LEAST_MASS[torch.float32])
 
 
 class Masses(NamedTuple):
@@ -149,7 +152,7 @@ def undivide(
     sequence, head, entries = plane // grid.heads, plane % grid.heads, plane * grid.length + tokens
     d_out = load(DOut, sequence, head, tokens, TILING.value_size).to(tl.float32)
     mass = tl.load(masses.mass + entries)[:, None]
-    d_total = rounded(tl.where(mass == 0, 0.0, d_out / mass), TILING)
+    d_total = rounded(tl.where(tl.abs(mass) < LEAST_MASS, 0.0, d_out / mass), TILING)
     extras = -tl.sum(d_total.to(tl.float32) * load(Out, sequence, head, tokens, TILING.value_size).to(tl.float32), 1)
     if masses.d_mass is not None:
         extras += tl.load(masses.d_mass + entries)
