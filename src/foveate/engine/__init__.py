@@ -10,7 +10,7 @@ from foveate.kernels import Scoring
 from foveate.patterns import Pattern
 from foveate.planning import Packing, Plan
 
-__all__ = ["attend"]
+__all__ = ["attend", "attend_planned", "needs_gradients"]
 
 
 def attend(
@@ -35,14 +35,33 @@ def attend(
 
         return operators.attend(q, k, v, pattern, packing, scoring)
 
-    inputs = q, k, v, *scoring.tensors()[:2]
-    trains = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in inputs])  # noqa: C419
+    trains = needs_gradients(q, k, v, scoring)
     if plans is None:
         plan = passes.plan(q, k, pattern, packing, trains)
     else:
         key = pattern, q.shape, k.shape, q.device, trains
         plan = plans[key] = plans.get(key) or passes.plan(q, k, pattern, packing, trains)
-    return _Attend.apply(*inputs, plan, scoring) if trains else passes.forward(q, k, v, plan, scoring)
+    return _run(q, k, v, plan, scoring, trains)
+
+
+def attend_planned(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """The output and lse for a plan that the caller made, in eager mode.
+
+    If the call `needs_gradients` and its back end `NEEDS_TRANSPOSED`, the plan must hold its transposed passes.
+    """
+    q, k, v = map(passes.with_dense_features, (q, k, v))
+    return _run(q, k, v, plan, scoring, needs_gradients(q, k, v, scoring))
+
+
+def needs_gradients(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
+    inputs = q, k, v, *scoring.tensors()[:2]
+    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in inputs])  # noqa: C419
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, plan: Plan | None, scoring: Scoring, trains: bool) -> tuple[Tensor, Tensor]:
+    if trains:
+        return _Attend.apply(q, k, v, *scoring.tensors()[:2], plan, scoring)
+    return passes.forward(q, k, v, plan, scoring)
 
 
 class _Attend(torch.autograd.Function):
