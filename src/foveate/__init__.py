@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING
 from foveate import features
 from foveate.biases import ALiBi, RelativeBias
 from foveate.functional import attention, documents_from_cu_seqlens, merge
-from foveate.methods import ByLength, Linear, Linformer, LocalLinear, Method, Mix, Nystrom, Performer, Pooled
+from foveate.methods import (
+    LSH,
+    ByLength,
+    Linear,
+    Linformer,
+    LocalLinear,
+    Method,
+    Mix,
+    Nystrom,
+    Performer,
+    Pooled,
+    Routing,
+)
 from foveate.parsing import parse
 from foveate.patterns import (
     Axial,
@@ -32,6 +44,7 @@ from foveate.patterns import (
 
 __version__ = "0.1.0"
 __all__ = [
+    "LSH",
     "ALiBi",
     "Axial",
     "Blocks",
@@ -52,6 +65,7 @@ __all__ = [
     "Performer",
     "Pooled",
     "RelativeBias",
+    "Routing",
     "Rule",
     "Sinks",
     "Strided",

@@ -1,6 +1,7 @@
 """Linear, low-rank and hybrid methods: short compositions of the softmax engine and the linear scan."""
 
 from foveate.methods.base import Method
+from foveate.methods.bucketed import LSH
 from foveate.methods.hybrids import ByLength, Mix
 from foveate.methods.linear import Linear
 from foveate.methods.linformer import Linformer
@@ -8,5 +9,18 @@ from foveate.methods.local_linear import LocalLinear
 from foveate.methods.nystrom import Nystrom
 from foveate.methods.performer import Performer
 from foveate.methods.pooled import Pooled
+from foveate.methods.routing import Routing
 
-__all__ = ["ByLength", "Linear", "Linformer", "LocalLinear", "Method", "Mix", "Nystrom", "Performer", "Pooled"]
+__all__ = [
+    "LSH",
+    "ByLength",
+    "Linear",
+    "Linformer",
+    "LocalLinear",
+    "Method",
+    "Mix",
+    "Nystrom",
+    "Performer",
+    "Pooled",
+    "Routing",
+]

@@ -11,6 +11,7 @@ from foveate.patterns.base import Pattern
 from foveate.patterns.flat import flatten
 from foveate.patterns.tokens import Shape
 from foveate.patterns.tracing import trace
+from foveate.planning.buckets import Buckets
 from foveate.planning.packing import Packing
 from foveate.planning.plan import Plan
 from foveate.planning.planner import is_arithmetic, make_plan
@@ -40,6 +41,8 @@ _captured: dict[int, Plan] = {}  # a CUDA graph holds only the addresses of its 
 
 def plan_for(pattern: Pattern, packing: Packing, shape: Shape, device: torch.device, transposed: bool) -> Plan:
     """The plan for a call, with the `transposed` passes if they are asked for."""
+    if isinstance(pattern, Buckets):  # they follow the content, which does not recur
+        return pattern.plan(packing, shape, transposed)
     words, numbers, tensors, functions = flatten(pattern)
     traces = [trace(function) for function in functions]
     tensors += [tensor for traced in traces for tensor in traced.captured]
