@@ -196,6 +196,32 @@ def test_float16_after_65536_tokens(causal):
     check([q, k, v, state], [d_out * 1024, None, None], Scan("elu", causal))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size", "value_size", "causal", "past"),
+    [
+        (torch.bfloat16, 16, 16, True, 65536),
+        (torch.bfloat16, 16, 16, False, 65536),
+        (torch.bfloat16, 16, 16, True, 0),
+        (torch.bfloat16, 128, 16, True, 65536),
+        (torch.bfloat16, 16, 130, False, 65536),
+        (torch.float16, 16, 16, True, 65536),
+        (torch.float16, 80, 16, True, 65536),
+    ],
+)
+@interpreted
+def test_a_common_offset_of_the_values_cancels_in_the_gradients(dtype, size, value_size, causal, past):
+    """A query's gradient is then a difference of sums that outgrow it. The first state stands for `past` tokens."""
+    state = FEATURES["elu"](torch.randn(1, 1, past, size) / 2).mT @ torch.nn.functional.pad(
+        torch.randn(1, 1, past, value_size) / 2 + 3, (0, 1), value=1
+    )
+    (q, k, v, _), (d_out, *_) = draw_tensors(dtype, q_len=100, size=size, value_size=value_size)
+    inputs, scan = [q / 2, k / 2, v / 2 + 3, state], Scan("elu", causal)
+    d_out *= 4096  # as a loss scaler would, or float16's gradients underflow
+    exact = results(lambda *x: quadratic(*x, scan), [x.double() for x in inputs], [d_out])
+    for name, ours, truth in zip(NAMES, run(inputs, [d_out, None, None], scan), exact, strict=True):
+        assert (ours - truth).norm() < 0.02 * truth.norm(), name
+
+
 @pytest.mark.parametrize(("dtype", "level"), [(torch.bfloat16, -7), (torch.float16, -7), (torch.float16, -20)])
 @interpreted
 def test_tiny_features(dtype, level):
@@ -289,7 +315,8 @@ def kernels_for(dtype, size, scan, value_dtype=None, value_size=16):
     inputs, upstream = draw_tensors(value_dtype or dtype, size=size, value_size=value_size)
     with compilations() as found:
         run([inputs[0].to(dtype), inputs[1].to(dtype), *inputs[2:]], upstream, scan)
-    assert [kernel.name for kernel in found].count("read") == 3
+    is_output_recomputed = max(size, value_size) > 64 and inputs[2].dtype != torch.float32
+    assert [kernel.name for kernel in found].count("read") == 3 + is_output_recomputed
     assert all(kernel.metadata.shared <= SHARED_MEMORY[Driver.architecture] for kernel in found)
     assert not any(re.search(r"\b(atom|red)\.", kernel.asm["ptx"]) for kernel in found)
     return [kernel for kernel in found if kernel.name in ("summarize", "read")]

@@ -17,12 +17,14 @@ from foveate.kernels.triton.scan import kernels
 from foveate.kernels.triton.scan.gates import gates_of
 from foveate.kernels.triton.scan.kernels import ENTRIES, Masses
 from foveate.kernels.triton.scan.places import Grid
-from foveate.kernels.triton.scan.precision import BFLOAT16
-from foveate.kernels.triton.scan.settings import Tiling, segments_for, tilings_for
+from foveate.kernels.triton.scan.precision import BFLOAT16, FLOAT32
+from foveate.kernels.triton.scan.settings import WIDEST_CORRECTED, Tiling, refined, segments_for, tilings_for
 from foveate.kernels.triton.scan.sides import Tokens
 from foveate.kernels.triton.scan.states import States
 from foveate.kernels.triton.vectors import Vectors, vectors_of
 from foveate.kernels.triton.walk import strided
+
+_NO_MASSES = Masses(None)
 
 
 class _Side(NamedTuple):
@@ -39,15 +41,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, scan: Scan) -
     queries, keys = _sides(q, None, None, k, v, scan, along)
     last = _new_states(keys, along)
     states = _starts(keys, first, along, last) if scan.causal else States(_sum(keys, first, along, last), 0)
-    out = _new_shares(q, along.value_size, v.dtype, along.blocks)
-    mass = q.new_empty(out.shape[:3], dtype=torch.float32)
-    _read(queries, keys, states, along, out=out, mass=mass)
-    if along.blocks > 1:
-        mass = mass.unflatten(0, (along.blocks, len(q))).sum(0)
-        total = out.unflatten(0, (along.blocks, len(q))).sum(0)
-        out = torch.div(total, mass[..., None], out=empty_like(q, along.value_size, v.dtype))
-        out.masked_fill_(mass[..., None] == 0, 0)
-    return out, mass, last
+    return *_output(q, queries, keys, states, along, v.dtype), last
 
 
 def backward(
@@ -60,10 +54,18 @@ def backward(
     along, against = tilings_for(q, k, v, scan)
     d_total = out.new_empty(out.shape, dtype=torch.bfloat16 if along.precision == BFLOAT16.value else torch.float32)
     queries, keys = _sides(q, d_total, mass.new_empty(mass.shape), k, v, scan, along)
-    _undivide(queries, out, d_out, Masses(mass.contiguous(), _contiguous(d_mass)), along)
+    states = _starts(keys, first, along) if scan.causal else States(last, 0)
 
+    # Where the values share an offset, a query's gradient is a small difference of large sums, which the rounding of
+    # the state or of the output would swamp. So the state is read finely, and the output's error is taken out: by the
+    # walk itself, given the masses, or else by computing the output anew.
+    masses, fine = Masses(mass.contiguous(), _contiguous(d_mass)), refined(along, q.device)
+    is_rounded, is_small = along.precision != FLOAT32.value, max(along.size, along.value_size) <= WIDEST_CORRECTED
+    if is_rounded and not is_small:
+        out, _ = _output(q, queries, keys, states, fine, torch.float32)
+    _undivide(queries, out, d_out, masses, along)
     d_q = _new_shares(q, along.size, q.dtype, along.value_blocks)
-    _read(queries, keys, _starts(keys, first, along) if scan.causal else States(last, 0), along, d_x=d_q)
+    _read(queries, keys, states, fine, d_x=d_q, masses=masses if is_rounded and is_small else _NO_MASSES)
 
     d_first = _new_states(keys, against)
     if scan.causal:
@@ -93,6 +95,21 @@ def _sides(
 
     queries = side(q, d_total, extras, scan.real_queries, scan.gates if scan.causal else None)
     return queries, side(k, v, None, scan.real_keys, scan.gates)
+
+
+def _output(
+    q: Tensor, queries: _Side, keys: _Side, states: States, tiling: Tiling, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The output and its mass."""
+    out = _new_shares(q, tiling.value_size, dtype, tiling.blocks)
+    mass = q.new_empty(out.shape[:3], dtype=torch.float32)
+    _read(queries, keys, states, tiling, out=out, masses=Masses(mass))
+    if tiling.blocks > 1:
+        mass = mass.unflatten(0, (tiling.blocks, len(q))).sum(0)
+        total = out.unflatten(0, (tiling.blocks, len(q))).sum(0)
+        out = torch.div(total, mass[..., None], out=empty_like(q, tiling.value_size, dtype))
+        out.masked_fill_(mass[..., None] == 0, 0)
+    return out, mass
 
 
 def _undivide(queries: _Side, out: Tensor, d_out: Tensor, masses: Masses, tiling: Tiling) -> None:
@@ -135,9 +152,9 @@ def _carry(side: _Side, segments: Tensor, first: Tensor | None, last: Tensor | N
 
 def _read(
     readers: _Side, writers: _Side, states: States, tiling: Tiling, *, out: Tensor | None = None,
-    mass: Tensor | None = None, d_x: Tensor | None = None,
+    masses: Masses = _NO_MASSES, d_x: Tensor | None = None,
 ) -> None:  # fmt: skip
-    grid, results = readers.grid, (vectors_of(out), vectors_of(d_x), Masses(mass))
+    grid, results = readers.grid, (vectors_of(out), vectors_of(d_x), masses)
     arguments = *readers.arguments, *writers.arguments, *results, gates_of(readers.gates), states, grid
     walks = (out is not None) + (d_x is not None)
     launch(kernels.read, walks * _programs(grid, grid.segments, tiling), arguments, tiling, readers.device)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from foveate.kernels import scanning
 from foveate.kernels.triton.scan.gates import Gates, decay_of
-from foveate.kernels.triton.scan.places import Grid, locate, tokens_of
+from foveate.kernels.triton.scan.places import Grid, Place, locate, tokens_of
 from foveate.kernels.triton.scan.precision import product, rounded
-from foveate.kernels.triton.scan.sides import Tokens, are_real, load_tile, store_gradient, store_values
+from foveate.kernels.triton.scan.sides import Tile, Tokens, are_real, load_tile, store_gradient, store_values
 from foveate.kernels.triton.scan.states import States, absorb, load_state, store_state
 from foveate.kernels.triton.vectors import Vectors, load, store
 
@@ -78,6 +78,7 @@ def read(
 
     `Out` is `features · state`: the output for queries, and the values' gradient for keys.
     `DX` is `state · [values, extra]`, taken through φ: the gradient of the queries, or of the keys.
+    `masses` are filled in beside `Out`. Beside the queries' `DX` they are given, to correct the extras with.
     """
     program = tl.program_id(0)
     context = X, Values, readers, WriterX, WriterValues, writers, masses, gates, states, grid
@@ -103,6 +104,7 @@ def _walk(
     """
     X, Values, readers, WriterX, WriterValues, writers, masses, gates, states, grid = context
     MEMBERS: tl.constexpr = TILING.group if TILING.reverse else 1
+    CORRECTS: tl.constexpr = not TO_VALUES and masses.mass is not None
     place = locate(program, grid, TILING)
     matrix, column = load_state(states.segments + place.turn * states.stride, grid, place, TO_VALUES, TILING)
     lags = tl.arange(0, TILING.height)[:, None] - tl.arange(0, TILING.height)[None, :]
@@ -113,9 +115,13 @@ def _walk(
         reader = load_tile(X, Values, readers, grid, place, place.head, tokens, TILING)
         extras = tl.where(place.value_block == 0, reader.extras, 0.0)  # only one block of values may count them
         probe = reader.features if TO_VALUES else reader.contents
+        mass, earlier = tl.sum(reader.features.to(tl.float32) * column[None, :], 1) * decay.reads, column
         total = None if TO_VALUES else column[:, None] * extras[None, :]
-        total = product(rounded(matrix, TILING), tl.trans(probe), total, TILING) * decay.reads[None, :]
-        mass = tl.sum(reader.features.to(tl.float32) * column[None, :], 1) * decay.reads
+        leading = rounded(matrix, TILING)
+        total = product(leading, tl.trans(probe), total, TILING)
+        if TILING.refines:
+            total = product(rounded(matrix - leading.to(tl.float32), TILING), tl.trans(probe), total, TILING)
+        total *= decay.reads[None, :]
         matrix, column = matrix * decay.carries, column * decay.carries
         if TILING.causal:
             for member in range(MEMBERS):
@@ -128,16 +134,39 @@ def _walk(
                 weights = rounded(tl.where(sees, weights * decay.pairs, 0.0), TILING)
                 total = product(tl.trans(summand), tl.trans(weights), total, TILING)
                 mass += tl.sum(weights.to(tl.float32), 1)
+                if CORRECTS:
+                    missing = _missing_extras(total, reader, masses, grid, place, tokens)
+                    total += earlier[:, None] * (missing * decay.reads)[None, :]
+                    weights = rounded(tl.where(sees, missing[:, None] * decay.pairs, 0.0), TILING)
+                    total = product(tl.trans(summand), tl.trans(weights), total, TILING)
                 matrix, column = absorb(matrix, column, writer, decay, gates, TO_VALUES, TILING)
+        elif CORRECTS:
+            total += earlier[:, None] * _missing_extras(total, reader, masses, grid, place, tokens)[None, :]
         if TO_VALUES:
             store_values(Result, masses.mass, total, mass, grid, place, tokens, TILING)
         else:
             store_gradient(Result, total, reader, grid, place, tokens, TILING)
 
-    if states.last is not None:  # noqa: SIM102
-        # Every head of a group arrives at the same state.
+    if TO_VALUES and states.last is not None:  # noqa: SIM102
+        # Both walks, and every head of a group, arrive at this state. Only one may store it: their last bits differ.
         if (place.turn == grid.segments - 1) & (place.head % (grid.heads // grid.kv_heads) == 0):
             store_state(states.last, matrix, column, grid, place, TO_VALUES, TILING)
+
+
+@triton.jit
+def _missing_extras(
+    d_features: tl.tensor, queries: Tile, masses: Masses, grid: Grid, place: Place, tokens: tl.tensor
+) -> tl.tensor:
+    """What the output's rounding took from the queries' extras.
+
+    Scaling `φ(q)` leaves the output as it is, so `φ(q) · dφ(q)` must be `mass * d_mass`.
+    """
+    entries, exists = (place.sequence * grid.heads + place.head) * grid.length + tokens, tokens < grid.length
+    mass = tl.load(masses.mass + entries, exists, 0.0)
+    missing = -tl.sum(queries.features.to(tl.float32) * tl.trans(d_features), 1) / mass
+    if masses.d_mass is not None:
+        missing += tl.load(masses.d_mass + entries, exists, 0.0)
+    return tl.where(tl.abs(mass) < LEAST_MASS, 0.0, missing)
 
 
 @triton.jit

@@ -14,6 +14,8 @@ from foveate.kernels.triton.vectors import padded
 
 # A segment's state costs as much traffic as a hundred or two of its tokens.
 SHORTEST_SEGMENT = 4 * TILE
+# To correct the output's rounding, a program needs the whole state, and registers to spare.
+WIDEST_CORRECTED = 64
 
 
 class Tiling(NamedTuple):
@@ -34,6 +36,7 @@ class Tiling(NamedTuple):
     precision: int
     causal: bool
     reverse: bool  # whether queries write the state and keys read it, from the last token to the first
+    refines: bool = False  # whether a second product reads what rounding takes from the state
 
 
 # The widest block of a row, then (height, warps, stages, programs). The first row that fits counts, or else the last.
@@ -56,6 +59,14 @@ def tilings_for(q: Tensor, k: Tensor, v: Tensor, scan: Scan) -> tuple[Tiling, Ti
         precision = BFLOAT16 if v.dtype == torch.bfloat16 else TF32
     shape = q.shape[3], v.shape[3], q.shape[1] // k.shape[1]
     return _tilings(*shape, scan.features, precision.value, scan.causal, settings.is_hopper(q.device))
+
+
+def refined(tiling: Tiling, device: torch.device) -> Tiling:
+    """For a walk that needs more bits of the state than an operand has."""
+    if tiling.precision not in (BFLOAT16.value, TF32.value):
+        return tiling
+    # Before Hopper, all operands are in registers, and one more does not fit beside a full tile.
+    return tiling._replace(refines=True, height=tiling.height if settings.is_hopper(device) else tiling.height // 2)
 
 
 def segments_for(length: int, states: int, tiling: Tiling) -> tuple[int, int]:
