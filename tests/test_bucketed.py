@@ -46,7 +46,10 @@ def seats(q_len, real, documents, query_documents):
 def chosen(method, q, k, key_mask, documents, query_documents):
     """The `(batch, heads, q_len, kv_len)` mask."""
     (batch, heads, q_len, size), (_, kv_heads, kv_len, _) = q.shape, k.shape
-    directions = method.directions(size) if isinstance(method, fv.LSH) else method.centroids[None]
+    if isinstance(method, fv.LSH):
+        directions = torch.cat([method.rotation(size), -method.rotation(size)], 1)[:, : method.buckets]
+    else:
+        directions = method.centroids[None].cpu()
     of_q, of_k = (torch.einsum("rcd,bhld->bhrlc", directions.double(), x.double()).argmax(4).tolist() for x in (q, k))
     mask = torch.zeros(batch, heads, q_len, kv_len, dtype=torch.bool).numpy()
     for b in range(batch):
@@ -75,7 +78,7 @@ def check_drawn_call(seed, longest, dtypes, device="cpu"):
         draw.choice([7, 16]),
     )
     kv_len = draw.choice([1, 64, 65, *(draw.randint(2, longest) for _ in range(3)), longest])
-    q_len, heads = draw.choice([kv_len, kv_len, kv_len, 1, draw.randint(1, longest)]), kv_heads * group
+    q_len, heads = draw.choice([kv_len, kv_len, kv_len, 1, 3, draw.randint(1, longest)]), kv_heads * group
     window, count, causal = draw.choice([1, 2, 5, 20, 64, 70, 10**6]), draw.choice([1, 2, 3, 8, 50]), seed % 2 == 0
     method = fv.LSH(window, draw.randint(1, 3), causal=causal, buckets=count, seed=seed)
     method = fv.Routing(size, count, window, causal=causal).eval() if seed % 5 == 4 else method
@@ -134,7 +137,7 @@ def test_drawn_call_in_triton(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_both_sides_of_a_plan_visit_the_same_pairs_once(seed):
     draw = random.Random(seed)
-    q_len, kv_len, count = draw.randint(1, 400), draw.randint(1, 400), draw.choice([1, 2, 5])
+    q_len, kv_len, count = draw.randint(1, draw.choice([30, 400])), draw.randint(1, 400), draw.choice([1, 2, 5])
     queries, keys = (torch.randint(count, (3, 2, 1, length)) for length in (2 * q_len, kv_len))
     pattern = Buckets(queries, keys, count, 2, draw.choice([1, 2, 63, 64, 65, 130]), seed % 2 == 0)
     packing = Packing(torch.rand(2, kv_len) < draw.choice([0.1, 1]), (torch.rand(2, kv_len) < 0.005).cumsum(1))
@@ -166,6 +169,12 @@ def test_finds_far_matches_that_a_window_of_the_same_cost_misses(text):
 
     assert 32 <= cost < 400
     assert recall(out) > 0.75 and recall(fv.attention(q, k, v, fv.Window(cost, 0))) == 0
+
+
+def test_a_few_queries_read_few_keys():
+    q, k, work = torch.randn(1, 4, 2, 16), torch.randn(1, 1, 20000, 16), []
+    fv.LSH(causal=True)(Call(q, k, k, Packing(), Scoring(0.25), fv.Full(), work=work))
+    assert 64 <= int(work[0]) / 8 < 20000 / 8
 
 
 @BOTH
@@ -213,11 +222,11 @@ def test_compiles(text, training):
     assert_close(*(one.state_dict() for one in methods))
 
 
-def test_a_hash_is_opposite_pairs_of_seeded_directions():
-    first = fv.LSH(causal=True, buckets=5).directions(7)
-    assert first.shape == (2, 5, 7) and torch.equal(first[:, 3:], -first[:, :2])
-    assert_close(first.norm(dim=2), torch.ones(2, 5))
-    assert not torch.equal(first, fv.LSH(causal=True, buckets=5, seed=1).directions(7))
+def test_the_seed_alone_decides_the_rotation(device):
+    first, again, other = (fv.LSH(causal=True, buckets=5, seed=seed) for seed in (0, 0, 1))
+    assert_close(first.rotation(7).norm(dim=2), torch.ones(2, 3))
+    assert torch.equal(first.rotation(7), again.half().rotation(7, device).cpu())
+    assert not torch.equal(first.rotation(7), other.rotation(7))
 
 
 def test_routing_learns_after_it_assigns_and_from_real_tokens_alone():

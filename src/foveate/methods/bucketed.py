@@ -26,7 +26,7 @@ class Bucketed(Method):
         """Given each token's `(rounds, batch, heads, length)` buckets, of which there are `count`."""
         (batch, heads, q_len, _), kv_heads, sinks = call.shape, call.k.shape[1], call.scoring.sink_logits
         queries = queries.unflatten(2, (kv_heads, -1)).mT.flatten(3)
-        pattern = Buckets(queries, keys, count, heads // kv_heads, min(self.window, call.shape.kv_len), self.causal)
+        pattern = Buckets(queries, keys, count, heads // kv_heads, self.window, self.causal)
 
         def folded(x: Tensor) -> Tensor:
             return x.unflatten(1, (kv_heads, -1)).transpose(2, 3).reshape(batch * kv_heads, 1, -1, x.shape[3])
@@ -74,24 +74,29 @@ class LSH(Bucketed):
         seed = f", seed={self.seed}" if self.seed else ""
         return f"{self.window}, {self.rounds}, causal={self.causal}, buckets={self.buckets}{seed}"
 
-    def directions(self, head_dim: int, device: torch.device | str = "cpu") -> Tensor:
-        """`(rounds, buckets, head_dim)` unit vectors. In each round, a token joins the one that is closest in angle."""
-        return torch.ops.foveate.directions(
-            self.rounds, self.buckets, head_dim, self.seed % 2**63, torch.device(device)
-        )
+    def rotation(self, head_dim: int, device: torch.device | str = "cpu") -> Tensor:
+        """The columns of each round's `R`, as `(rounds, ceil(buckets / 2), head_dim)` unit vectors."""
+        shape = self.rounds, (self.buckets + 1) // 2, head_dim
+        return torch.ops.foveate.rotation(shape, self.seed % 2**63, torch.device(device))
 
     def forward(self, call: Call) -> Result:
-        directions = self.directions(call.q.shape[3], call.q.device)
-        return self._attend(call, closest(call.q, directions), closest(call.k, directions), self.buckets)
+        rotation = self.rotation(call.q.shape[3], call.q.device)
+        queries, keys = (closest(x, rotation, self.buckets) for x in (call.q, call.k))
+        return self._attend(call, queries, keys, self.buckets)
 
 
-def closest(x: Tensor, directions: Tensor) -> Tensor:
-    """`(rounds, batch, heads, length)`: which of each round's unit `directions` is closest; the first in a tie."""
-    (rounds, count, _), dtype, found = directions.shape, wide(x.dtype), []
+def closest(x: Tensor, directions: Tensor, count: int) -> Tensor:
+    """`(rounds, batch, heads, length)`: which of `count` directions is closest in angle; the first in a tie.
+
+    They are each round's unit `directions`, and then their opposites.
+    """
+    (rounds, given, _), dtype, found = directions.shape, wide(x.dtype), []
     directions = directions.flatten(0, 1).to(dtype)
     with without_autocast(x):
-        for piece in pieces(x.detach(), len(directions)):
-            scores = (directions @ piece.to(dtype).mT).unflatten(2, (rounds, count))
+        for piece in pieces(x.detach(), rounds * count):
+            scores = (directions @ piece.to(dtype).mT).unflatten(2, (rounds, given))
+            if count > given:
+                scores = torch.cat([scores, -scores[:, :, :, : count - given]], 3)
             if x.is_cpu:
                 # Unlike argmax, these are vectorised there.
                 countdown = torch.arange(count - 1, -1, -1, dtype=dtype, device=x.device)[:, None]
@@ -115,20 +120,12 @@ def random_directions(seed: int, *shape: int) -> Tensor:
 
 
 @lru_cache(64)
-def _directions(rounds: int, count: int, size: int, seed: int, device: torch.device) -> Tensor:
-    half = random_directions(seed, rounds, (count + 1) // 2, size)
-    return torch.cat([half, -half], 1)[:, :count].contiguous().to(device)
+def _rotation(shape: tuple[int, ...], seed: int, device: torch.device) -> Tensor:
+    return random_directions(seed, *shape).to(device)
 
 
 # As an operator, the cache and its generator stay out of a compiled graph. The graph may write to its copy.
-torch.library.define(
-    "foveate::directions",
-    "(SymInt rounds, SymInt count, SymInt size, SymInt seed, Device device) -> Tensor",
-    tags=torch.Tag.cudagraph_unsafe,
-)
-torch.library.impl("foveate::directions", "default", lambda *arguments: _directions(*arguments).clone())
-
-
-@torch.library.register_fake("foveate::directions")
-def _fake_directions(rounds: int, count: int, size: int, seed: int, device: torch.device) -> Tensor:
-    return torch.empty(rounds, count, size, dtype=torch.float32, device=device)
+_NAME = "foveate::rotation"
+torch.library.define(_NAME, "(SymInt[] shape, SymInt seed, Device device) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
+torch.library.impl(_NAME, "default", lambda shape, seed, device: _rotation(tuple(shape), seed, device).clone())
+torch.library.register_fake(_NAME, lambda shape, seed, device: torch.empty(shape, dtype=torch.float32, device=device))

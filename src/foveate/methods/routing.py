@@ -52,11 +52,13 @@ class Routing(Bucketed):
 
     def forward(self, call: Call) -> Result:
         clusters = checked_width(self, self.centroids, call.q.shape[3])
-        if not self.training:
-            return self._attend(call, *_assign(call, self.centroids), clusters)
-        # A graph could not tell a recomputation from a new call.
-        learn = torch.compiler.disable(self._learn) if torch.compiler.is_compiling() else self._learn
-        return self._attend(call, *learn(call), clusters)
+        if self.training:
+            # A graph could not tell a recomputation from a new call.
+            learn = torch.compiler.disable(self._learn) if torch.compiler.is_compiling() else self._learn
+            queries, keys = learn(call)
+        else:
+            queries, keys = _assign(call, self.centroids)
+        return self._attend(call, queries, keys, clusters)
 
     @torch.no_grad()
     def _learn(self, call: Call) -> tuple[Tensor, Tensor]:
@@ -89,7 +91,7 @@ class Routing(Bucketed):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The centroids follow a model to its device, but not to half precision, which would round updates away."""
         before = self.centroids
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         if self.centroids.dtype != wide(self.centroids.dtype):
             self.centroids = before.to(self.centroids.device, torch.float32)
         return self
@@ -97,7 +99,7 @@ class Routing(Bucketed):
 
 def _assign(call: Call, centroids: Tensor) -> tuple[Tensor, Tensor]:
     directions = centroids.to(call.q.device)[None]
-    return closest(call.q, directions), closest(call.k, directions)
+    return closest(call.q, directions, len(centroids)), closest(call.k, directions, len(centroids))
 
 
 class _History:

@@ -13,8 +13,10 @@ from torch.nn.functional import pad
 from foveate.patterns.base import Pattern, immutable
 from foveate.patterns.tokens import Shape
 from foveate.planning.counting import count_below
-from foveate.planning.packing import Packing, number
+from foveate.planning.packing import Numbering, Packing, number
 from foveate.planning.plan import TILE, ListedPass, Pass, Plan, RangePass
+
+FEW = 4  # queries are few where there are more keys than this for each
 
 
 class _Sorted(NamedTuple):
@@ -33,6 +35,11 @@ class _Sorted(NamedTuple):
         order.sub_(planes, alpha=own.shape[2])
         return _Sorted(own, order, own.gather(2, order))
 
+    def only(self, kept: Tensor, padding: int) -> "_Sorted":
+        """With all but the `kept` places turned into padding."""
+        own = torch.empty_like(self.own).scatter_(2, self.order, self.buckets.where(kept, padding))
+        return _Sorted.of(own[:, None], None, padding)
+
 
 @immutable
 class Buckets(Pattern):
@@ -50,20 +57,33 @@ class Buckets(Pattern):
     causal: bool
 
     def plan(self, packing: Packing, shape: Shape, transposed: bool) -> Plan:
-        _, batch, kv_heads, _ = self.keys.shape
-        window, whole = min(self.window, shape.kv_len), Shape(batch, 1, shape.q_len // self.group, shape.kv_len)
+        whole = Shape(self.keys.shape[1], 1, shape.q_len // self.group, shape.kv_len)
         numbering = number(packing, whole, self.keys.device, positional=True)
-        real = numbering.real_queries
+        real = None if numbering.real_queries is None else numbering.real_queries.repeat_interleave(self.group, 1)
         # Padded queries and padded keys have a bucket each, after all others.
-        queries = _Sorted.of(
-            self.queries, None if real is None else real.repeat_interleave(self.group, 1), self.count + 1
-        )
+        queries = _Sorted.of(self.queries, real, self.count + 1)
         keys = _Sorted.of(self.keys, numbering.real_keys, self.count)
+        window = min(self.window, shape.kv_len)
+        start, stop = self._ranges(queries, keys, numbering, window)
+        if shape.q_len > 1 and FEW * whole.q_len < shape.kv_len:
+            # The ranges of a few queries lie far apart, and their tile would read every key in between.
+            seen = torch.lt(*_transpose(start, stop, shape.kv_len))
+            places = pad(seen.cumsum(2), (1, 0))
+            keys, start, stop = keys.only(seen, self.count), places.gather(2, start), places.gather(2, stop)
+
+        # A tile of queries reads a window more than its share of the keys, and its last visit may be short.
+        visits = -(-shape.kv_len // TILE) + -(-shape.q_len // TILE) * (-(-window // TILE) + 1)
+        backward = self._passes(keys, queries, *_transpose(start, stop, shape.kv_len), visits) if transposed else []
+        return Plan(shape, self._passes(queries, keys, start, stop, visits), backward)
+
+    def _ranges(self, queries: _Sorted, keys: _Sorted, numbering: Numbering, window: int) -> tuple[Tensor, Tensor]:
+        """The first place and the last + 1 of each query's keys."""
+        _, batch, kv_heads, kv_len = self.keys.shape
 
         def codes(buckets: Tensor, tokens: Tensor, ranks: Tensor) -> Tensor:
             """These rise along an order."""
             ranks = ranks[:, None].expand(len(tokens), batch, kv_heads, -1)
-            return ranks.gather(3, tokens.view(*ranks.shape[:3], -1)).flatten(1, 2).add(buckets, alpha=shape.kv_len + 1)
+            return ranks.gather(3, tokens.view(*ranks.shape[:3], -1)).flatten(1, 2).add(buckets, alpha=kv_len + 1)
 
         key_codes, tokens = codes(keys.buckets, keys.order, numbering.key_rank), queries.order // self.group
 
@@ -79,17 +99,7 @@ class Buckets(Pattern):
             middles = key_codes[..., :-window] + key_codes[..., window:]
             start = start.minimum(torch.searchsorted(middles, 2 * query_codes(position)))
         start = start.maximum(first)
-        stop = stop.minimum(start + window)
-
-        # A tile of queries reads a window more than its share of the keys, and its last visit may be short.
-        visits = -(-shape.kv_len // TILE) + -(-shape.q_len // TILE) * (-(-window // TILE) + 1)
-        backward = []
-        if transposed:
-            bounds = (
-                count_below(x.flatten(0, 1), shape.kv_len)[:, 1:].view_as(keys.order).long() for x in (stop, start)
-            )
-            backward = self._passes(keys, queries, next(bounds), next(bounds), visits)
-        return Plan(shape, self._passes(queries, keys, start, stop, visits), backward)
+        return start, stop.minimum(start + window)
 
     def _passes(self, rows: _Sorted, columns: _Sorted, start: Tensor, stop: Tensor, visits: int) -> list[Pass]:
         """Given each row's range of places, and the most visits that a plane can need."""
@@ -152,6 +162,12 @@ class _Listing:
 
     def _by_visit(self, x: Tensor) -> Tensor:
         return _tiles(x).index_select(0, self.tiles)
+
+
+def _transpose(start: Tensor, stop: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """Each column's range of rows: after those that stop by it, and up to the last that starts by it."""
+    ranges = count_below(torch.stack([stop, start]).flatten(0, 2), length)[:, 1:].long().view(2, *start.shape[:2], -1)
+    return ranges[0], ranges[1]
 
 
 def _tiles(x: Tensor) -> Tensor:
