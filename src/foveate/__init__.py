@@ -10,6 +10,7 @@ from foveate.functional import attention, documents_from_cu_seqlens, merge
 from foveate.methods import (
     LSH,
     ByLength,
+    LearnedBlocks,
     Linear,
     Linformer,
     LocalLinear,
@@ -18,6 +19,7 @@ from foveate.methods import (
     Nystrom,
     Performer,
     Pooled,
+    Router,
     Routing,
 )
 from foveate.parsing import parse
@@ -53,6 +55,7 @@ __all__ = [
     "Chunks",
     "Full",
     "Global",
+    "LearnedBlocks",
     "Linear",
     "Linformer",
     "LocalLinear",
@@ -65,6 +68,7 @@ __all__ = [
     "Performer",
     "Pooled",
     "RelativeBias",
+    "Router",
     "Routing",
     "Rule",
     "Sinks",

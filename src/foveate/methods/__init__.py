@@ -3,6 +3,7 @@
 from foveate.methods.base import Method
 from foveate.methods.bucketed import LSH
 from foveate.methods.hybrids import ByLength, Mix
+from foveate.methods.learned import LearnedBlocks, Router
 from foveate.methods.linear import Linear
 from foveate.methods.linformer import Linformer
 from foveate.methods.local_linear import LocalLinear
@@ -14,6 +15,7 @@ from foveate.methods.routing import Routing
 __all__ = [
     "LSH",
     "ByLength",
+    "LearnedBlocks",
     "Linear",
     "Linformer",
     "LocalLinear",
@@ -22,5 +24,6 @@ __all__ = [
     "Nystrom",
     "Performer",
     "Pooled",
+    "Router",
     "Routing",
 ]

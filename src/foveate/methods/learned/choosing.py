@@ -1,0 +1,66 @@
+"""Gumbel top-k with a straight-through estimate, which both learned methods choose by."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from foveate.kernels.tensors import without_autocast
+from foveate.methods.base import OPTIONS, Call, Method, Result, only_real
+from foveate.methods.learned.division import Division
+from foveate.patterns import Full
+
+
+class Chooser(Method):
+    """Exact softmax attention to a query's own block, and to the other blocks that score highest.
+
+    Training divides the scores by `temperature` and adds Gumbel noise, which samples blocks without replacement. The
+    weights of a chosen block are multiplied by a gate of 1, which has the gradient of the block's softmax against the
+    best one that was not chosen. Eval mode has neither noise nor gates.
+    """
+
+    options = OPTIONS - {"bias"}
+
+    def __init__(self, block: int, causal: bool) -> None:
+        super().__init__()
+        self.block, self.causal = self._count("block", block), self._flag("causal", causal)
+        self.temperature = 1.0
+
+    @property
+    def temperature(self) -> float:
+        """The lower it is, the closer training's choice comes to that of eval mode."""
+        return self._temperature
+
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        name = f"{type(self).__name__}'s temperature"
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+        if not 0 < float(value) < math.inf:
+            raise ValueError(f"{name} must be positive and finite, not {value}")
+        self._temperature = float(value)
+
+    def forward(self, call: Call) -> Result:
+        if call.q.is_meta:
+            return call.softmax(Full())
+        # The engine's operators take patterns, and these plans come from none.
+        return (torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run)(call)
+
+    def _run(self, call: Call) -> Result:
+        division = Division.of(call, self.block, self.causal)
+        with without_autocast(call.q):
+            return self._attend(call._replace(q=only_real(call.q, division.real_queries)), division)
+
+    def _attend(self, call: Call, division: Division) -> Result:
+        raise NotImplementedError
+
+
+def gumbel_like(scores: Tensor) -> Tensor:
+    return torch.rand_like(scores).clamp_(min=torch.finfo(scores.dtype).tiny).log_().neg_().log_().neg_()
+
+
+def gates_of(chosen: Tensor, runner_up: Tensor) -> Tensor:
+    """From scores, which are -inf where there is no block. With no runner-up, there is nothing to learn."""
+    least = torch.finfo(chosen.dtype).min / 2
+    return (chosen.clamp(min=least) - runner_up.clamp(min=least)).sigmoid()

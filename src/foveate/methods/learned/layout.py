@@ -1,0 +1,135 @@
+"""A layout of blocks for each head, which is trained with the model and can then be frozen into a pattern."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor, nn
+
+from foveate.kernels.tensors import wide
+from foveate.methods.base import Call, Result, weights_shape
+from foveate.methods.learned import tiling
+from foveate.methods.learned.choosing import Chooser, gates_of, gumbel_like
+from foveate.methods.learned.division import Division, largest
+from foveate.methods.learned.joining import attend_to_choice, with_gates
+from foveate.methods.learned.seating import Choice
+from foveate.patterns import Blocks, Causal
+from foveate.patterns.base import immutable
+from foveate.patterns.ranges import Ranges
+from foveate.patterns.tokens import Tokens
+
+
+@immutable
+class CausalBlocks(Blocks):
+    """`Blocks & Causal()`. A layout alone cannot hide the later keys of a query's own block."""
+
+    def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
+        return super().sees(queries, keys) & Causal().sees(queries, keys)
+
+    def reach(self, queries: Tokens) -> Ranges:
+        return super().reach(queries) & Causal().reach(queries)
+
+    def is_causal(self) -> bool:
+        return True
+
+
+class LearnedBlocks(Chooser):
+    """Each block of queries sees itself, and the blocks with its highest `logits[head, query block, key block]`.
+
+    The layout is that of `max_length` tokens, whatever a call's length. It starts as a window.
+
+    Args:
+        heads: The number of query heads.
+        max_length: The most real tokens that a document may have.
+        block: The side of a block. Multiples of 64 are the fastest.
+        density: The share of dense attention's pairs that each row of blocks sees, its own block included.
+        causal: Whether a query sees only earlier blocks, and its own up to itself.
+    """
+
+    def __init__(self, heads: int, max_length: int, block: int = 64, density: float = 0.25, *, causal: bool) -> None:
+        super().__init__(block, causal)
+        self.heads, self.max_length = self._count("heads", heads), self._count("max_length", max_length)
+        if isinstance(density, bool) or not isinstance(density, Real):
+            raise TypeError(f"LearnedBlocks's density must be a number, not {type(density).__name__}")
+        if not 0 < float(density) <= 1:
+            raise ValueError(f"LearnedBlocks's density must be in (0, 1], not {density}")
+        self.density, self.blocks = float(density), -(-self.max_length // self.block)
+        self.logits = nn.Parameter(torch.empty(weights_shape(self, self.heads, self.blocks, self.blocks)))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """A block's odds fall inversely with its distance."""
+        numbers = torch.arange(self.blocks, device=self.logits.device)
+        self.logits.copy_(-(numbers - numbers[:, None]).abs().log1p())
+
+    def extra_repr(self) -> str:
+        return f"{self.heads}, {self.max_length}, block={self.block}, density={self.density}, causal={self.causal}"
+
+    @torch.no_grad()
+    def freeze(self) -> Blocks:
+        """The pattern that eval mode computes. That of a causal method is itself causal, with no `& Causal()`."""
+        numbers, _ = self._choose(0, self.blocks, self.logits.device, self.logits.dtype, trains=False)
+        return (CausalBlocks if self.causal else Blocks)(_layout(numbers), self.block)
+
+    def _attend(self, call: Call, division: Division) -> Result:
+        self._check(call)
+        batch, _, q_len, kv_len = call.shape
+        most = min(-(-kv_len // self.block), self.blocks)
+        stop = largest(torch.maximum(division.own + 1, division.reach), most)
+        start = 0 if call.is_packed else max(0, kv_len - q_len) // self.block
+        numbers, gates = self._choose(start, stop, call.q.device, call.q.dtype, self.training)
+        choice = Choice(numbers.expand(batch, -1, -1, -1), division.own.clamp(max=stop - 1) - start)
+        gates = gates.expand_as(choice.numbers) if gates is not None and gates.requires_grad else None
+        if not tiling.serves(call, self.block):
+            return attend_to_choice(call, division, choice, gates)
+        result = tiling.attend_to_layout(call, division, _layout(numbers))
+        return result if gates is None else with_gates(result, call, division, choice, gates)
+
+    def _choose(
+        self, start: int, stop: int, device: torch.device, dtype: torch.dtype, trains: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The rising `(heads, rows, slots)` numbers that these rows choose, with `stop` for any beyond, and gates."""
+        rows = torch.arange(start, stop, device=device)[:, None]
+        columns = torch.arange(stop if self.causal else self.blocks, device=device)
+        scores = self.logits[:, start:stop, : len(columns)]
+        # Rounding must not change the choice.
+        scores = scores.to(device, wide(torch.promote_types(scores.dtype, dtype)))
+        if trains:
+            scores = scores / self.temperature + gumbel_like(scores)
+        scores = scores.masked_fill(columns >= rows if self.causal else columns == rows, -torch.inf)
+        counts = self._counts(rows)
+        slots = max(1, int(self._counts(torch.tensor(stop - 1, device="cpu"))))
+        order = scores.argsort(dim=2, descending=True, stable=True)
+        chosen = order[..., :slots].where(columns[:slots] < counts, stop).clamp_(max=stop)
+        numbers = chosen.sort(dim=2).values[..., :stop]
+        if not trains:
+            return numbers, None
+        runner_up = order.gather(2, counts.expand(self.heads, -1, -1))
+        return numbers, gates_of(scores.gather(2, numbers.clamp(max=stop - 1)), scores.gather(2, runner_up))
+
+    def _counts(self, rows: Tensor) -> Tensor:
+        """How many other blocks each row sees. A causal row has half of its own, which rounding down makes up for."""
+        share = math.ceil(self.density * 2**32)  # integers round alike on every device
+        if self.causal:
+            return share * (2 * rows + 1) >> 33
+        return torch.full_like(rows, max(0, (share * self.blocks >> 32) - 1))
+
+    def _check(self, call: Call) -> None:
+        if call.shape.heads != self.heads:
+            raise ValueError(f"LearnedBlocks has a layout for {self.heads} heads, but q has {call.shape.heads}")
+        if call.shape.kv_len <= self.max_length:
+            return
+        problem = f"LearnedBlocks has a layout for max_length={self.max_length} real tokens in a document"
+        longest = call.numbering().keys.length.amax()
+        if call.is_packed and not longest.is_cpu:
+            torch._assert_async(longest <= self.max_length, f"{problem}, and one has more")
+        elif longest > self.max_length:
+            raise ValueError(f"{problem}, but one has {int(longest)}")
+
+
+def _layout(numbers: Tensor) -> Tensor:
+    """`(heads, rows, rows)`, from the choices of the first rows."""
+    heads, rows, _ = numbers.shape
+    own = torch.eye(rows, rows + 1, dtype=torch.bool, device=numbers.device)
+    return own.repeat(heads, 1, 1).scatter_(2, numbers, True)[..., :rows]
