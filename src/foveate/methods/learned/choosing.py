@@ -63,4 +63,5 @@ def gumbel_like(scores: Tensor) -> Tensor:
 def gates_of(chosen: Tensor, runner_up: Tensor) -> Tensor:
     """From scores, which are -inf where there is no block. With no runner-up, there is nothing to learn."""
     least = torch.finfo(chosen.dtype).min / 2
-    return (chosen.clamp(min=least) - runner_up.clamp(min=least)).sigmoid()
+    # Nothing was seen of the runner-up. Blaming it for the others' use would bury a block before it is ever tried.
+    return (chosen.clamp(min=least) - runner_up.detach().clamp(min=least)).sigmoid()

@@ -19,7 +19,7 @@ def attend_to_layout(call: Call, division: Division, layout: Tensor) -> tuple[Te
     """`layout` is `(heads, blocks, blocks)`."""
     q, k, v, real, count = call.q, call.k, call.v, call.packing.key_mask, division.real_keys
     lefts = torch.arange(0, call.shape.kv_len, TILE, device=q.device)
-    blocks = lefts // division.block
+    blocks = (lefts // division.block).clamp_(max=layout.shape[1] - 1)  # only padding lies beyond
     seen = layout[:, blocks][:, :, blocks] & (torch.maximum(lefts, lefts[:, None]) < count[..., None, None])
     # Padding in a sequence's last tile sees what the last real token does, and its results are dropped.
     ranks = (lefts[:, None] + torch.arange(TILE, device=q.device)).minimum(count[..., None] - 1)
