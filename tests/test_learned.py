@@ -17,7 +17,7 @@ from triton_processes import interpreted
 import foveate as fv
 from foveate.analysis.measuring import peak_bytes
 from foveate.methods.base import Call, run
-from foveate.methods.learned import router, seating
+from foveate.methods.learned import layout, router, seating
 
 KINDS = ["router", "layout"]
 both = pytest.mark.parametrize("kind", KINDS)
@@ -148,6 +148,9 @@ def test_random_calls_match_the_formula(kind, seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(seating, "CHOICES_AT_ONCE", 1)
         monkeypatch.setattr(router, "SCORES_AT_ONCE", 1000)
+    for module in [layout, router, seating] * (seed % 4 < 2):
+        # A GPU goes by bounds where the CPU reads a tensor.
+        monkeypatch.setattr(module, "largest", lambda x, bound: bound)
     length, density = kv_len + chance.choice([0, 200]), chance.choice([0.1, 0.4, 0.75, 1])
     method = make(kind, chance.random() < 0.5, block, heads, length, chance.randint(1, 3), density)
     method.temperature = chance.choice([1, 0.6])

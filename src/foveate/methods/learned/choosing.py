@@ -1,7 +1,6 @@
 """Gumbel top-k with a straight-through estimate, which both learned methods choose by."""
 
 import math
-from numbers import Real
 
 import torch
 from torch import Tensor
@@ -21,11 +20,11 @@ class Chooser(Method):
     """
 
     options = OPTIONS - {"bias"}
+    _temperature = 1.0
 
     def __init__(self, block: int, causal: bool) -> None:
         super().__init__()
         self.block, self.causal = self._count("block", block), self._flag("causal", causal)
-        self.temperature = 1.0
 
     @property
     def temperature(self) -> float:
@@ -35,9 +34,9 @@ class Chooser(Method):
     @temperature.setter
     def temperature(self, value: float) -> None:
         name = f"{type(self).__name__}'s temperature"
-        if isinstance(value, bool) or not isinstance(value, Real):
+        if isinstance(value, bool) or not isinstance(value, int | float):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-        if not 0 < float(value) < math.inf:
+        if not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, not {value}")
         self._temperature = float(value)
 

@@ -13,7 +13,9 @@ from foveate.methods.base import Call
 from foveate.methods.learned.division import Division
 from foveate.methods.learned.seating import Choice, Seating, seatings
 from foveate.patterns import Full
-from foveate.planning import TILE
+from foveate.planning import TILE, Plan
+
+ROWS_AT_ONCE = 2048
 
 
 def attend_to_choice(call: Call, division: Division, choice: Choice, gates: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -48,7 +50,7 @@ class _Join(torch.autograd.Function):
             shares = _shares(lses, lse[at][..., None])
             out[at] = torch.addcmul(seating.summed(parts, shares[..., 1:]), near[at], shares[..., :1])
             if work is not None:
-                work.append(seating.plan.passes[0][2][..., :3].diff().sum() * TILE**2)
+                work.append(seating.visits.sum() * TILE**2)
         # Saved like the rest, so that checkpointing frees the choice too.
         ctx.save_for_backward(near, near_lse, q, k, v, out, lse, *choice)
         ctx.division, ctx.scoring, ctx.is_complete = division, scoring, is_complete
@@ -80,10 +82,12 @@ class _Join(torch.autograd.Function):
         if not ctx.is_complete:
             share = _shares(near_lse, lse)
             d_out, d_lse = d_out * share[..., None], share * (_dots(near, d_out) - delta)
-        return d_out, d_lse, d_gates, *(d_inputs or [None] * 3), *[None] * 5
+        return d_out, d_lse, d_gates, *d_inputs, *[None] * (8 - len(d_inputs))
 
 
-def _arguments(seating: Seating, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, number: int) -> tuple[Any, ...]:
+def _arguments(
+    seating: Seating, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, number: int
+) -> tuple[Tensor, Tensor, Tensor, Plan, Scoring]:
     # The sinks are in the own block's lse. With one seed, every span would drop the same pairs.
     seed = None if scoring.seed is None else scoring.seed ^ (number + 1) * 0x2C1B3C6D % 2**31
     scoring = scoring._replace(sink_logits=None, seed=seed)
@@ -96,4 +100,6 @@ def _shares(parts: Tensor, total: Tensor) -> Tensor:
 
 
 def _dots(x: Tensor, y: Tensor) -> Tensor:
-    return (x.to(wide(x.dtype)) * y).sum(3)
+    """The CPU takes them in pieces, since fresh memory for all products would cost more than they do."""
+    pieces = zip(*(z.split(ROWS_AT_ONCE if x.is_cpu else x.shape[2], 2) for z in (x, y)))
+    return torch.cat([(left.to(wide(x.dtype)) * right).sum(3) for left, right in pieces], 2)

@@ -1,7 +1,6 @@
 """A layout of blocks for each head, which is trained with the model and can then be frozen into a pattern."""
 
 import math
-from numbers import Real
 
 import torch
 from torch import Tensor, nn
@@ -49,9 +48,9 @@ class LearnedBlocks(Chooser):
     def __init__(self, heads: int, max_length: int, block: int = 64, density: float = 0.25, *, causal: bool) -> None:
         super().__init__(block, causal)
         self.heads, self.max_length = self._count("heads", heads), self._count("max_length", max_length)
-        if isinstance(density, bool) or not isinstance(density, Real):
+        if isinstance(density, bool) or not isinstance(density, int | float):
             raise TypeError(f"LearnedBlocks's density must be a number, not {type(density).__name__}")
-        if not 0 < float(density) <= 1:
+        if not 0 < density <= 1:
             raise ValueError(f"LearnedBlocks's density must be in (0, 1], not {density}")
         self.density, self.blocks = float(density), -(-self.max_length // self.block)
         self.logits = nn.Parameter(torch.empty(weights_shape(self, self.heads, self.blocks, self.blocks)))

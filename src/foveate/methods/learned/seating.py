@@ -32,6 +32,7 @@ class Seating(NamedTuple):
     seats: Tensor  # (batch, heads, rows, slots) the seat of each choice; a void one has a seat that sees no key
     sitters: Tensor  # (planes * seats,) the row in each seat; an empty one repeats a row
     taken: Tensor  # (planes, 1, seats)
+    visits: Tensor  # (planes, tiles) how many each tile of seats makes
     plan: Plan
 
     def seated(self, x: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def seatings(choice: Choice, division: Division, kv_heads: int, transposed: bool
 
 def _seat(
     blocks: Tensor, group: int, division: Division, columns: Tensor, transposed: bool
-) -> tuple[Tensor, Tensor, Tensor, Plan]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Plan]:
     """`blocks` are places in the division, or one past its last for a void choice."""
     (batch, heads, _, slots), count, device = blocks.shape, division.starts.shape[1], blocks.device
     planes, kv_len = batch * heads // group, division.order.shape[1]
@@ -108,8 +109,9 @@ def _seat(
 
     starts, sizes, parts = by_plane(division.starts), by_plane(division.sizes), -(-division.block // TILE)
     size, first = sizes.gather(1, block) * is_used, upto(planes * tiles).view(planes, tiles) * parts
+    counts = -(-size // TILE)
     # Mask `n` shows the first `n` columns, which is all that the last visit of a block needs.
-    spans = torch.stack([first, first + size // TILE, first - (-size // TILE), size % TILE], 2)
+    spans = torch.stack([first, first + size // TILE, first + counts, size % TILE], 2)
     lefts = starts.gather(1, block) + by_plane(upto(len(columns))[:, None] * columns.shape[1])
     visits = (lefts[..., None] + upto(parts) * TILE).flatten()
     bits = bit_masks(first.new_zeros(1), upto(TILE)[:, None].expand(-1, TILE))
@@ -124,4 +126,4 @@ def _seat(
         stop = start + rows.gather(1, block) * ((past >= 0) & (past < sizes.gather(1, block)))
         backward.append(RangePass(by_plane(division.order), None, torch.stack([start, stop], 1)[:, None].int()))
     plan = Plan(Shape(planes, 1, tiles * TILE, kv_len), [forward], backward)
-    return seats[:-1].view(blocks.shape), sitters // slots, taken, plan
+    return seats[:-1].view(blocks.shape), sitters // slots, taken, counts, plan
