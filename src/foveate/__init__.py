@@ -9,6 +9,7 @@ from foveate.biases import ALiBi, RelativeBias
 from foveate.functional import attention, documents_from_cu_seqlens, merge
 from foveate.methods import (
     LSH,
+    Adaptive,
     ByLength,
     LearnedBlocks,
     Linear,
@@ -48,6 +49,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LSH",
     "ALiBi",
+    "Adaptive",
     "Axial",
     "Blocks",
     "ByLength",

@@ -84,8 +84,8 @@ def checked_packing(q: Tensor, k: Tensor, key_mask: Tensor | None, documents: Do
 def checked_scoring(
     q: Tensor, scale: float | None, softcap: float | None, sink_logits: Tensor | None, dropout_p: float
 ) -> Scoring:
-    scale = q.shape[3] ** -0.5 if scale is None else _number("scale", scale)
-    if softcap is not None and not 1e-20 <= _number("softcap", softcap) <= 1e20:
+    scale = q.shape[3] ** -0.5 if scale is None else checked_number("scale", scale)
+    if softcap is not None and not 1e-20 <= checked_number("softcap", softcap) <= 1e20:
         raise ValueError(f"softcap must be positive, from 1e-20 to 1e20, or None for no cap, not {softcap}")
     if sink_logits is not None:
         if not isinstance(sink_logits, Tensor) or not sink_logits.is_floating_point():
@@ -94,13 +94,13 @@ def checked_scoring(
         sink_logits = sink_logits.to(wide(q.dtype)).contiguous()
     seed = None
     if dropout_p != 0:
-        if not 0 < _number("dropout_p", dropout_p) <= 1:
+        if not 0 < checked_number("dropout_p", dropout_p) <= 1:
             raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
         seed = torch.randint(2**31 - 1, (), dtype=torch.int32, device=q.device)
     return Scoring(scale, None if softcap is None else float(softcap), float(dropout_p), sink_logits, seed)
 
 
-def _number(name: str, value: float) -> float:
+def checked_number(name: str, value: float) -> float:
     # `torch.compile(dynamic=True)` makes a float symbolic, and cannot look up its attributes.
     if not isinstance(value, int | float) and (isinstance(value, Tensor | str) or not hasattr(value, "__float__")):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")

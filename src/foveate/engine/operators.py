@@ -1,6 +1,5 @@
 """The engine as two `torch.library` operators, for `torch.compile`. Planning happens inside, out of the graph."""
 
-from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from foveate.engine import passes
 from foveate.kernels import Scoring
-from foveate.kernels.tensors import empty_like, wide
+from foveate.kernels.tensors import empty_like, laid_out, wide
 from foveate.patterns import Pattern, Rule
 from foveate.patterns.flat import flatten, unflatten
 from foveate.patterns.tickets import Ticket, register
@@ -62,11 +61,6 @@ def _unpack(q: Tensor, k: Tensor, call: tuple[Any, ...], trains: bool) -> tuple[
     return passes.plan(q, k, pattern, Packing(*packing), trains), Scoring.of(call[8:], call[:5])
 
 
-def _laid_out(results: Sequence[Tensor], fakes: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """A compiled graph relies on the strides that the fake promised."""
-    return tuple(x if x.stride() == fake.stride() else fake.copy_(x) for x, fake in zip(results, fakes))
-
-
 @torch.library.register_fake("foveate::attend")
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, ...]:
     return empty_like(q, v.shape[3], q.dtype), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
@@ -82,7 +76,7 @@ def _fake_backward(
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, ...]:
-    return _laid_out(passes.forward(q, k, v, *_unpack(q, k, call, False)), _fake_forward(q, k, v))
+    return laid_out(passes.forward(q, k, v, *_unpack(q, k, call, False)), _fake_forward(q, k, v))
 
 
 def _backward(
@@ -91,7 +85,7 @@ def _backward(
     q, k, v = call[:3]
     gradients = passes.backward(q, k, v, out, lse, d_out, d_lse, *_unpack(q, k, call[3:], True), needs_bias)
     fakes = _fake_backward(out, lse, d_out, d_lse, needs_bias, *call)
-    return list(_laid_out([x for x in gradients if x is not None], fakes))
+    return list(laid_out([x for x in gradients if x is not None], fakes))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from foveate.kernels import cpu
+from foveate.kernels.cpu import picking as cpu_picking
 from foveate.kernels.cpu import scan as cpu_scan
+from foveate.kernels.picking import Picker
 from foveate.kernels.scanning import Scanner
 from foveate.kernels.scoring import Scoring
 from foveate.planning import Plan
 
-__all__ = ["Backend", "Scoring", "backend_for", "scanner_for"]
+__all__ = ["Backend", "Scoring", "backend_for", "picker_for", "scanner_for"]
 
 
 class Backend(Protocol):
@@ -63,3 +65,8 @@ def scanner_for(device: torch.device) -> Scanner:
     from foveate.kernels.triton import scan
 
     return scan
+
+
+@cache
+def picker_for(device: torch.device) -> Picker:
+    return cpu_picking

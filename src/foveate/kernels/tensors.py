@@ -1,5 +1,6 @@
 """The dtypes and layouts of results, which every back end shares."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -22,6 +23,11 @@ def empty_like(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     if x.stride(1) < x.stride(2):
         return x.new_empty(batch, length, heads, size, dtype=dtype).transpose(1, 2)
     return x.new_empty(batch, heads, length, size, dtype=dtype)
+
+
+def laid_out(results: Sequence[Tensor], fakes: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """A compiled graph relies on the strides that an operator's fake promised."""
+    return tuple(x if x.stride() == fake.stride() else fake.copy_(x) for x, fake in zip(results, fakes))
 
 
 def broadcast_strides(x: Tensor) -> list[int]:

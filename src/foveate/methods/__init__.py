@@ -1,5 +1,6 @@
-"""Linear, low-rank and hybrid methods: short compositions of the softmax engine and the linear scan."""
+"""The methods that are not patterns: compositions of the softmax engine and the linear scan."""
 
+from foveate.methods.adaptive import Adaptive
 from foveate.methods.base import Method
 from foveate.methods.bucketed import LSH
 from foveate.methods.hybrids import ByLength, Mix
@@ -14,6 +15,7 @@ from foveate.methods.routing import Routing
 
 __all__ = [
     "LSH",
+    "Adaptive",
     "ByLength",
     "LearnedBlocks",
     "Linear",

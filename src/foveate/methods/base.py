@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from foveate import engine
+from foveate.engine.arguments import checked_number
 from foveate.engine.work import Work
 from foveate.kernels import Scoring
 from foveate.patterns import Full, Pattern
@@ -93,6 +94,14 @@ class Method(nn.Module):
 
     def _count(self, name: str, value: int, least: int = 1) -> int:
         return whole_number(value, f"{type(self).__name__}'s {name}", least)
+
+    def _number(self, name: str, value: float) -> float:
+        return checked_number(f"{type(self).__name__}'s {name}", value)
+
+    def _density(self, name: str, value: float) -> float:
+        if not 0 < (density := self._number(name, value)) <= 1:
+            raise ValueError(f"{type(self).__name__}'s {name} must be in (0, 1], not {value}")
+        return density
 
     def _seed(self, value: int) -> int:
         self._count("seed", value, 0)

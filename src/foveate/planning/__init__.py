@@ -3,6 +3,6 @@
 from foveate.patterns.tokens import Shape
 from foveate.planning.cache import plan_for
 from foveate.planning.packing import Packing
-from foveate.planning.plan import TILE, ListedPass, Pass, Plan, RangePass
+from foveate.planning.plan import TILE, ListedPass, Pass, PickedPass, Plan, RangePass
 
-__all__ = ["TILE", "ListedPass", "Packing", "Pass", "Plan", "RangePass", "Shape", "plan_for"]
+__all__ = ["TILE", "ListedPass", "Packing", "Pass", "PickedPass", "Plan", "RangePass", "Shape", "plan_for"]

@@ -33,7 +33,15 @@ class ListedPass(NamedTuple):
     bits: Tensor  # (masks, 2, TILE) bit `c % 32` of `[mask, c // 32, r]`: row `r` sees column `c`
 
 
-Pass = RangePass | ListedPass
+class PickedPass(NamedTuple):
+    """Each tile of rows in each head has columns of its own, of which each row sees a range. It has no transpose."""
+
+    columns: Tensor  # (any,) indices of columns
+    bounds: Tensor  # (batch, heads, 2, rows) the start and stop of each row's range in `columns`
+    widths: Tensor  # (batch, heads, tiles) at least the hull of a tile's ranges; few values occur
+
+
+Pass = RangePass | ListedPass | PickedPass
 
 
 @dataclass

@@ -32,6 +32,7 @@ METHOD_ROWS: dict[str, Callable[[Size, Callable[[int], int]], str]] = {
     "learned-blocks": lambda size, vary: f"LearnedBlocks({size.heads}, {size.length}, density=0.125, causal=True)",
     "mix-chunks": lambda size, vary: f"Mix(Linear(causal=True, chunk={vary(1024)}), Causal() & Strided({vary(128)}))",
     "mix-pooled": lambda size, vary: f"Mix(Window({vary(256) - 1}, 0), Pooled({vary(64)}, causal=True))",
+    "adaptive": lambda size, vary: "Adaptive(causal=True, max_density=0.125)",
     "by-length": lambda size, vary: f"ByLength({{0: Causal(), {vary(size.length // 8)}: Linear(causal=True)}})",
 }
 

@@ -9,14 +9,14 @@ import math
 import torch
 from torch import Tensor
 
-from foveate.kernels.cpu import fused, onednn, products
+from foveate.kernels.cpu import fused, onednn, picked, products
 from foveate.kernels.cpu.biases import TileBias, tile_bias
 from foveate.kernels.cpu.schedule import ONLY_SLIGHT, TALL, Schedule, Style
 from foveate.kernels.cpu.steps import Step
 from foveate.kernels.cpu.whole import Whole
 from foveate.kernels.scoring import Scoring
 from foveate.kernels.tensors import empty_like, wide
-from foveate.planning import Plan
+from foveate.planning import PickedPass, Plan
 
 NEEDS_TRANSPOSED = False
 PAIRS_PER_THREAD = 2**19  # in a step
@@ -25,7 +25,13 @@ PAIRS_PER_THREAD = 2**19  # in a step
 def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tuple[Tensor, Tensor]:
     can_fuse, sinks, dtype = fused.serves(q, v, scoring), scoring.sink_logits, wide(q.dtype)
     bias = tile_bias(scoring.bias)
-    if can_fuse and (whole := Whole.of(plan, dtype)):
+    if isinstance(one := plan.passes[0], PickedPass):
+        out, lse = empty_like(q, v.shape[3], dtype), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+        if not one.widths.all():
+            out.zero_()
+        for step in picked.steps(one, q.shape[1] // k.shape[1], _pairs(), dtype):
+            _attend(q, k, v, out, lse.unsqueeze(-1), step, scoring, bias)
+    elif can_fuse and (whole := Whole.of(plan, dtype)):
         out, lse = (whole if bias is None else whole.biased(bias, plan.shape)).attend(q, k, v, scoring.scale)
     else:
         schedule = _schedule(plan, v, can_fuse and bias is None, backward=False)
@@ -109,6 +115,10 @@ def _share(part: Tensor, total: Tensor) -> Tensor:
     return (part - total.clamp(min=torch.finfo(total.dtype).min)).exp_()
 
 
+def _pairs() -> int:
+    return min(torch.get_num_threads(), 32) * PAIRS_PER_THREAD
+
+
 def _schedule(plan: Plan, v: Tensor, can_fuse: bool, backward: bool) -> Schedule:
     if not can_fuse:
         fuse_from = math.inf
@@ -118,7 +128,7 @@ def _schedule(plan: Plan, v: Tensor, can_fuse: bool, backward: bool) -> Schedule
         fuse_from = ONLY_SLIGHT
     else:
         fuse_from = TALL
-    style = Style(v.shape[1], min(torch.get_num_threads(), 32) * PAIRS_PER_THREAD, fuse_from, wide(v.dtype), v.device)
+    style = Style(v.shape[1], _pairs(), fuse_from, wide(v.dtype), v.device)
     if style not in plan.derived:
         plan.derived[style] = Schedule(plan, style)
     return plan.derived[style]

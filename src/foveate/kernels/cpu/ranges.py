@@ -63,25 +63,28 @@ class RangeTiles:
 
     def masks(self, tiles: list[int], rows: Tensor | slice, span: slice, whole: bool, dtype: torch.dtype) -> Masks:
         """`rows` are counted through all sequences: `(tiles, height)` of them, or a run for one tile."""
-        width, cores = span.stop - span.start, [self.cores[tile] for tile in tiles]
-        left = max(0, max(left for left, _ in cores) - span.start)
-        right = min(width, min(right for _, right in cores) - span.start)
-        if right - left == width:
-            return Masks([], None)
+        cores = [self.cores[tile] for tile in tiles]
         bounds = self.bounds[:, :, None, rows] if isinstance(rows, slice) else self.bounds[:, :, rows]
-        if len(tiles) > 1 and torch.equal(bounds[:, :, 1:], bounds[:, :, :-1]):
-            bounds = bounds[:, :, :1]
-        edges = [slice(0, width)] if whole or right - left < 128 else [slice(0, left), slice(right, width)]
-        has_left = left > 0 or len(bounds) > 1
-        spans = [
-            (x, _mask(bounds, span.start + x.start, x.stop - x.start, has_left, dtype))
-            for x in edges
-            if x.start < x.stop
-        ]
-        if left < right:
-            return Masks(spans, None)
-        empty = spans[0][1].amax(-1) < 0
-        return Masks(spans, empty if empty.any() else None)
+        return masks_of(bounds, (max(left for left, _ in cores), min(right for _, right in cores)), span, whole, dtype)
+
+
+def masks_of(bounds: Tensor, core: tuple[int, int], span: slice, whole: bool, dtype: torch.dtype) -> Masks:
+    """For the columns in `span`, from `(ranges, 2, tiles, rows)` bounds. Every row sees the columns of `core`."""
+    width = span.stop - span.start
+    left, right = max(0, core[0] - span.start), min(width, core[1] - span.start)
+    if right - left == width:
+        return Masks([], None)
+    if bounds.shape[2] > 1 and torch.equal(bounds[:, :, 1:], bounds[:, :, :-1]):
+        bounds = bounds[:, :, :1]
+    edges = [slice(0, width)] if whole or right - left < 128 else [slice(0, left), slice(right, width)]
+    has_left = left > 0 or len(bounds) > 1
+    spans = [
+        (x, _mask(bounds, span.start + x.start, x.stop - x.start, has_left, dtype)) for x in edges if x.start < x.stop
+    ]
+    if left < right:
+        return Masks(spans, None)
+    empty = spans[0][1].amax(-1) < 0
+    return Masks(spans, empty if empty.any() else None)
 
 
 def _in_order(order: Tensor | None, planes: Tensor, places: Tensor) -> Tensor:

@@ -55,10 +55,10 @@ class Lattice(NamedTuple):
 
 
 class Gathered:
-    """Tiles of any tokens. Those of columns may repeat one, and are never written."""
+    """Tiles of any tokens, each from its own first head if `heads` are given. Those of columns may repeat a token."""
 
-    def __init__(self, sequences: Tensor, tokens: Tensor) -> None:
-        self.sequences, self.tokens = sequences, tokens
+    def __init__(self, sequences: Tensor, tokens: Tensor, heads: Tensor | None = None) -> None:
+        self.sequences, self.tokens, self.heads = sequences, tokens, heads
         self.rows: dict[tuple[int, ...], Tensor] = {}  # for each layout of a tensor
 
     @property
@@ -82,13 +82,14 @@ class Gathered:
 
     def _locate(self, x: Tensor, heads: slice) -> tuple[Tensor, Tensor]:
         """`x` as a matrix, whose first axis is three times as fast to index as any other, and the tiles' rows in it."""
-        (batch, _, length, features), strides, count = x.shape, x.stride(), heads.stop - heads.start
+        (batch, all_heads, length, features), strides, count = x.shape, x.stride(), heads.stop - heads.start
         unit = math.gcd(*strides[:3]) or 1
         _, sequence, head, token = layout = count, *(stride // unit for stride in strides[:3])
         if layout not in self.rows:
             planes = (torch.arange(count, device=x.device) * head).add(self.sequences[:, None], alpha=sequence)
+            planes = planes if self.heads is None else planes.add_(self.heads[:, None], alpha=head)
             self.rows[layout] = planes[..., None].add(self.tokens[:, None], alpha=token).reshape(-1)
-        shape = 1 + (batch - 1) * sequence + (count - 1) * head + (length - 1) * token, features
+        shape = 1 + (batch - 1) * sequence + (all_heads - heads.start - 1) * head + (length - 1) * token, features
         return x.as_strided(shape, (unit, strides[3]), x.storage_offset() + heads.start * strides[1]), self.rows[layout]
 
 

@@ -1,0 +1,58 @@
+"""One more key stands for all that a tile has dropped.
+
+Under any weights `p` on the dropped keys, `log Σ exp(q·k_j) >= q·Σ p_j k_j + entropy(p)`, with equality for their own
+softmax. So with the centroid's softmax as `p`, the mean key is exact for the centroid, and too light for other queries.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from foveate.kernels.picking import Tiles
+from foveate.kernels.scoring import Scoring
+from foveate.methods.adaptive.rows import Rows, by_tile, tile_views
+
+SAMPLES = 1024  # dropped keys are many and light, so about this many slots stand for all
+HIDDEN = -1e30
+
+
+def stride_for(kv_len: int) -> int:
+    """It is odd, so that it does not follow the rows of an image."""
+    return kv_len // SAMPLES | 1
+
+
+def add_remainder(
+    out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, dropped: Tensor, tiles: Tiles, rows: Rows, scoring: Scoring
+) -> None:  # fmt: skip
+    """Change `out` and `lse` in place. `dropped` marks the sampled slots that each tile has left out."""
+    stride, shape = stride_for(k.shape[2]), dropped.shape[:3]
+    k, v = (x[:, :, ::stride].to(lse.dtype) for x in (k, v))
+    centroids = tiles.centroids.to(lse.dtype).reshape(*k.shape[:2], -1, k.shape[3])
+    scores = (centroids @ k.mT).add_((~dropped).view(*centroids.shape[:3], -1), alpha=HIDDEN)
+    weights = scores.softmax(3)
+    key, value = weights @ k, weights @ v
+    entropy = scores.amax(3) - weights.amax(3).log() - torch.linalg.vecdot(centroids, key) + math.log(stride)
+    entropy = entropy.where(entropy > HIDDEN / 2, -torch.inf).view(*shape, 1)
+    key, value, applies = (
+        key.view(*shape, -1, 1).to(q.dtype),
+        value.view(*shape, 1, -1).to(out.dtype),
+        _applies(tiles, rows),
+    )
+
+    first = 0
+    for queries, outs, lses in zip(*map(tile_views, (q, out, lse))):
+        run, height = slice(first, first := first + queries.shape[2]), queries.shape[3]
+        logits = (queries @ key[:, :, run])[..., 0].to(lse.dtype) * scoring.scale
+        if scoring.softcap is not None:
+            logits = (logits / scoring.softcap).tanh_() * scoring.softcap
+        logits = (logits + entropy[:, :, run]).where(applies[:, None, run, :height], -torch.inf)
+        lses.copy_(torch.logaddexp(lses, logits))
+        outs.lerp_(value[:, :, run], (logits - lses).exp_().nan_to_num_()[..., None].to(out.dtype))
+
+
+def _applies(tiles: Tiles, rows: Rows) -> Tensor:
+    """The rows that may see every key that their tile can drop. Those of a tile's other documents do not."""
+    (first, last), (own_first, own_last) = (x[..., None].unbind(2) for x in (tiles.hulls, tiles.owns))
+    start, stop = by_tile(rows.start), by_tile(rows.stop)
+    return (start < stop) & ((start <= first) | (own_first <= first)) & ((stop >= last) | (own_last >= last))

@@ -1,0 +1,84 @@
+"""`Adaptive`, span by span: sample the queries, grade the keys, set budgets, pick, attend, and add the remainder."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from foveate import engine, kernels
+from foveate.kernels.cpu.batching import spans
+from foveate.kernels.picking import Keys, Picks, Tiles
+from foveate.kernels.scoring import Scoring
+from foveate.kernels.tensors import wide
+from foveate.methods.adaptive.budget import widths_for
+from foveate.methods.adaptive.remainder import add_remainder, stride_for
+from foveate.methods.adaptive.rows import Rows, by_tile
+from foveate.methods.adaptive.sampling import priors_of, tiles_of
+from foveate.methods.base import Call, only_real
+from foveate.planning import TILE, PickedPass, Plan, Shape
+from foveate.planning.counting import take
+
+SPAN = 8192  # queries that share their probes and their budget
+MOST_LEVELS = 2**29  # in a span, since places in its list of keys are 32-bit
+
+
+class Settings(NamedTuple):
+    tolerance: float
+    causal: bool
+    max_density: float
+    dense_below: int
+
+
+def attend(call: Call, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the lse and the number of pairs computed."""
+    (batch, heads, q_len, kv_len), real = call.shape, call.packing.key_mask
+    numbering = call.numbering(positional=settings.causal)
+    rows = Rows.of(numbering, settings.causal)
+    q = call.q if real is None else only_real(call.q, rows.pairs > 0)
+    k, v = only_real(call.k, real), only_real(call.v, real)
+    stakes = torch.linalg.vector_norm(v, dim=3, dtype=wide(v.dtype)).square_()
+    forced = (numbering.keys.length < settings.dense_below).expand(batch, -1) if call.is_packed else None
+    keys = Keys(k, priors_of(q, k, stakes, rows, real, call.scoring.scale), stakes, real, forced)
+    # The tolerance is the price of a density of 1: of as many keys as the mean query sees.
+    price = (rows.pairs > 0).sum(1).to(stakes.dtype) * settings.tolerance / rows.pairs.sum(1).clamp(min=1)
+
+    most = max(1, min(SPAN // TILE, MOST_LEVELS // (batch * heads * kv_len))) * TILE
+    results = []
+    for span in spans(q_len, most, TILE):
+        ends_early = settings.causal and call.packing.query_documents is None
+        seen = slice(max(1, span.stop + kv_len - q_len) if ends_early else kv_len)
+        part = q[:, :, span], keys.part(seen), v[:, :, seen], rows.part(span)
+        results.append(_attend_span(*part, call.scoring, price.expand(batch), settings.max_density))
+    outs, lses, pairs = zip(*results)
+    return results[0] if len(results) == 1 else (torch.cat(outs, 2), torch.cat(lses, 2), torch.stack(pairs).sum())
+
+
+def _attend_span(
+    q: Tensor, keys: Keys, v: Tensor, rows: Rows, scoring: Scoring, price: Tensor, max_density: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    picker, k, tiles = kernels.picker_for(q.device), keys.k, tiles_of(q, rows, scoring.scale)
+    shape = Shape(len(q), q.shape[1], q.shape[2], k.shape[2])
+    grades = picker.grade(tiles, keys, scoring.softcap)
+    allowed = (rows.pairs.sum(1) * shape.heads * max_density).expand(shape.batch) if max_density < 1 else None
+    widths = widths_for(grades, price, allowed, picker.UNIT)
+    # A tile fills its width with the next best keys, if it has so many.
+    counts, stride = widths.minimum(grades.counts.sum(3, dtype=torch.int32)), stride_for(shape.kv_len)
+    picks = picker.pick(tiles, grades, counts, stride, -(-shape.kv_len // stride))
+    one = PickedPass(picks.columns, _bounds(picks, counts, tiles, rows, keys.real), widths)
+    out, lse = engine.attend_planned(q, k, v, Plan(shape, [one], []), scoring)
+    add_remainder(out, lse, q, k, v, picks.dropped, tiles, rows, scoring)
+    return out, lse, widths.sum() * TILE
+
+
+def _bounds(picks: Picks, counts: Tensor, tiles: Tiles, rows: Rows, real: Tensor | None) -> Tensor:
+    """Each edge of a row's range is an end of its tile's list, or lies among the tile's own keys, which are all there."""
+    edges = by_tile(torch.stack([rows.start, rows.stop], 1))
+    first, last = tiles.owns[:, None, :, :, None].unbind(3)
+    inside = torch.cat([edges.clamp(first, last), first.expand(-1, 2, -1, -1)], 3)
+    if real is not None:
+        inside = take(pad(real.cumsum(1, dtype=torch.int32), (1, 0)), inside.flatten(1)).view(-1, *inside.shape[1:])
+    earlier, counts, starts = (x[:, :, None, :, None] for x in (picks.earlier, counts, picks.starts))
+    places = ((inside[..., :-1] - inside[..., -1:])[:, None] + earlier).where((edges <= last)[:, None], counts)
+    places = places * ((edges >= first) & by_tile(rows.pairs > 0)[:, None])[:, None] + starts
+    return places.flatten(3)[..., : rows.start.shape[1]].contiguous()
