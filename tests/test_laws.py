@@ -42,12 +42,28 @@ OTHERS = [
         fv.ByLength({0: fv.Causal() if causal else fv.Full(), 100: fv.Linear(causal=causal)}),
     ]
 ] + [fv.Linformer(600, 12)]
+OTHERS += [
+    method.eval()
+    for causal in (True, False)
+    for method in [
+        fv.LSH(8, causal=causal, buckets=4),
+        fv.Routing(16, 4, 8, causal=causal),
+        fv.Router(16, 16, 2, causal=causal),
+        fv.LearnedBlocks(4, 600, 16, causal=causal),
+    ]
+]
 SELF_ONLY = [fv.Nystrom(16)]
+# Its choice may depend on any token. At this tolerance it picks every key, by the same steps as at any other.
+ADAPTIVE = [fv.Adaptive(1e-30, causal=causal, dense_below=0) for causal in (True, False)]
 PATTERNS = [*BY_POSITION, fv.Rule(lambda b, h, row, j: (row - j).abs() < 10)]
 
 
 def honours(method, option):
     return isinstance(method, fv.Pattern) or option in ("key_mask", "documents") or method.honours(option)
+
+
+def trains(method):
+    return isinstance(method, fv.Pattern) or method.has_gradients
 
 
 def on_grid(*grid):
@@ -62,20 +78,20 @@ def draw(length, device, batch=2):
     return [torch.randn(batch, heads, length, 16, device=device) for heads in (4, 2, 2)]
 
 
-def with_gradients(inputs, *args, weights, **options):
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    out = fv.attention(*leaves, *args, **options)
-    return [out, *torch.autograd.grad(out, leaves, weights)]
+def with_gradients(inputs, method, weights, **options):
+    leaves = [x.detach().requires_grad_(trains(method)) for x in inputs]
+    out = fv.attention(*leaves, method, **options)
+    return [out, *(torch.autograd.grad(out, leaves, weights) if trains(method) else [])]
 
 
-@every(BY_POSITION + on_grid(15, 20) + OTHERS)
-@pytest.mark.parametrize("q_len", [1, 2, 100])
+@every(BY_POSITION + on_grid(15, 20) + OTHERS + ADAPTIVE)
+@pytest.mark.parametrize("q_len", [1, 2, 100, 130])
 def test_queries_are_the_last_positions(method, q_len, device):
     q, k, v = draw(300, device)
     assert_close(fv.attention(q[:, :, -q_len:], k, v, method), fv.attention(q, k, v, method)[:, :, -q_len:])
 
 
-@every(BY_POSITION + OTHERS + SELF_ONLY)
+@every(BY_POSITION + OTHERS + SELF_ONLY + ADAPTIVE)
 @pytest.mark.parametrize("where", ["left", "right", "holes"])
 @pytest.mark.parametrize("length", [40, 300])
 def test_padded_equals_alone_whatever_the_padding_holds(method, where, length, device):
@@ -92,7 +108,7 @@ def test_padded_equals_alone_whatever_the_padding_holds(method, where, length, d
     assert all((gradient[0, :, ~real] == 0).all() for gradient in padded[1:])
 
 
-@every(BY_POSITION + OTHERS + SELF_ONLY)
+@every(BY_POSITION + OTHERS + SELF_ONLY + ADAPTIVE)
 def test_packed_equals_alone(method, device):
     lengths = [1, 150, 1, 1, 64, 203]
     inputs = draw(sum(lengths) + 9, device, batch=1)
@@ -102,10 +118,8 @@ def test_packed_equals_alone(method, device):
     weights *= key_mask[0, :, None]
     packed = with_gradients(inputs, method, documents=documents, key_mask=key_mask, weights=weights)
     assert all(x.isfinite().all() for x in packed)
-    for *parts, weight, out, d_q, d_k, d_v in zip(
-        *(x[:, :, :-9].split(lengths, 2) for x in (*inputs, weights, *packed))
-    ):
-        assert_close([out, d_q, d_k, d_v], with_gradients(parts, method, weights=weight))
+    for q, k, v, weight, *found in zip(*(x[:, :, :-9].split(lengths, 2) for x in (*inputs, weights, *packed))):
+        assert_close(found, with_gradients([q, k, v], method, weights=weight))
 
 
 @every([x & fv.Causal() for x in PATTERNS + on_grid(5, 10, 10)] + [x for x in OTHERS if x.causal])
@@ -113,22 +127,23 @@ def test_causal_means_causal(method, device):
     inputs = draw(500, device)
     changed = [torch.cat([x[:, :, :333], 100 * torch.randn_like(x[:, :, 333:])], 2) for x in inputs]
     before, after = (fv.attention(*x, method)[:, :, :333] for x in (inputs, changed))
-    assert torch.equal(before, after)
+    # Later tokens move the edges of a sorted bucket's tiles, and so the order of its sums.
+    assert_close(before, after, rtol=0, atol=2e-6 if isinstance(method, fv.LSH | fv.Routing) else 0)
 
 
-@every(PATTERNS + OTHERS + SELF_ONLY)
+@every(PATTERNS + OTHERS + SELF_ONLY + ADAPTIVE)
 @pytest.mark.parametrize("length", [30, 300])
 def test_a_row_with_no_key_gives_zeros(method, length, device):
-    inputs = [x.requires_grad_() for x in draw(length, device)]
+    inputs = [x.requires_grad_(trains(method)) for x in draw(length, device)]
     key_mask = torch.tensor([[False], [True]], device=device).expand(2, length)
     found = fv.attention(*inputs, method, key_mask=key_mask, return_lse=honours(method, "return_lse"))
     found = found if isinstance(found, tuple) else (found,)
     assert all((x[0] == empty).all() for x, empty in zip(found, [0, -torch.inf]))
-    for gradient in torch.autograd.grad(found, inputs, list(map(torch.ones_like, found))):
+    for gradient in torch.autograd.grad(found, inputs, list(map(torch.ones_like, found))) if trains(method) else []:
         assert (gradient[0] == 0).all() and gradient[1].isfinite().all()
 
 
-@every(PATTERNS + on_grid(10, 20) + OTHERS + SELF_ONLY)
+@every(PATTERNS + on_grid(10, 20) + OTHERS + SELF_ONLY + ADAPTIVE)
 @pytest.mark.parametrize("option", ["bias", "key_mask", "documents", "scale", "softcap", "sink_logits", "dropout_p"])
 def test_nothing_is_ignored(method, option, device):
     inputs, slot = draw(200, device), torch.arange(200, device=device).expand(2, -1)
@@ -142,11 +157,14 @@ def test_nothing_is_ignored(method, option, device):
     assert (plain - changed)[:, :, 3:].abs().max() > 0.01
 
 
-@every(PATTERNS + on_grid(100, 140) + OTHERS + SELF_ONLY)
+@every(PATTERNS + on_grid(100, 140) + OTHERS + SELF_ONLY + ADAPTIVE)
 def test_no_allocation_of_all_pairs(method, device):
     length = 14000
-    method = fv.Linformer(length, 12) if isinstance(method, fv.Linformer) else method
-    q = torch.randn(1, 1, length, 16, device=device, requires_grad=True)
+    if isinstance(method, fv.Linformer):
+        method = fv.Linformer(length, 12)
+    elif isinstance(method, fv.LearnedBlocks):
+        method = fv.LearnedBlocks(1, length, causal=method.causal)
+    q = torch.randn(1, 1, length, 16, device=device)
     key_mask = torch.arange(length, device=device)[None] > 4
-    peak = peak_bytes(lambda: fv.attention(q, q, q, method, key_mask=key_mask).sum().backward(), q.device)
+    peak = peak_bytes(lambda: with_gradients([q] * 3, method, weights=q, key_mask=key_mask), q.device)
     assert peak < length**2 // 2

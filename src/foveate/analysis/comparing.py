@@ -81,11 +81,16 @@ def compare(
 
 
 def default_methods(length: int, causal: bool) -> list[str]:
-    """The model's own mask, then two patterns whose sizes follow the length."""
+    """The model's own mask, `Adaptive`, and two patterns whose sizes follow the length."""
     span = length // 8
     if causal:
-        return ["Causal()", f"Sinks(4) | Window({span - 1}, 0)", f"sparse_transformer({max(span // 8, 2)})"]
-    return ["Full()", f"longformer({span // 2 * 2}, [0])", f"bigbird({max(span // 8, 1)})"]
+        return [
+            "Causal()",
+            "Adaptive(causal=True)",
+            f"Sinks(4) | Window({span - 1}, 0)",
+            f"sparse_transformer({max(span // 8, 2)})",
+        ]
+    return ["Full()", "Adaptive(causal=False)", f"longformer({span // 2 * 2}, [0])", f"bigbird({max(span // 8, 1)})"]
 
 
 def _named(method: str | Pattern | Method) -> tuple[str, Pattern | Method]:

@@ -45,10 +45,11 @@ def bench(
 
 def _ladder(report: dict[str, Any]) -> Iterator[Table | str]:
     if report["rows"]:
-        table = printing.table("row", "batch", "heads", "kv heads", "length", "size", "method")
+        table = printing.table("row", "batch", "heads", "kv heads", "length", "size", "density", "method")
         for row in report["rows"]:
             sizes = (f"{row[name]:,}" for name in ("batch", "heads", "kv_heads", "length", "head_size"))
-            table.add_row(row["row"], *sizes, textwrap.shorten(row["method"], 48, placeholder=" …"))
+            density = "" if row["density"] is None else f"{row['density']:.3f}"
+            table.add_row(row["row"], *sizes, density, textwrap.shorten(row["method"], 40, placeholder=" …"))
         yield table
     for mode, title in MODES.items():
         if not (rows := [row for row in report["rows"] if mode in row]):

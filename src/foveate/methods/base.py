@@ -60,6 +60,7 @@ class Method(nn.Module):
 
     options: ClassVar[frozenset[str]] = frozenset()  # those that it honours
     causal = False
+    has_gradients: ClassVar[bool] = True
 
     def forward(self, call: Call) -> Result:
         raise NotImplementedError

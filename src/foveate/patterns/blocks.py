@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from foveate.patterns.bands import Causal
 from foveate.patterns.base import Pattern, immutable
 from foveate.patterns.ranges import FAR, Ranges
 from foveate.patterns.tables import Table
@@ -46,6 +47,20 @@ class Blocks(Table):
                 f"which need {last // self.size + 1} × {-(-length // self.size)}"
             )
         return queries.position // self.size
+
+
+@immutable
+class CausalBlocks(Blocks):
+    """`Blocks & Causal()`. A layout alone cannot hide the later keys of a query's own block."""
+
+    def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
+        return super().sees(queries, keys) & Causal().sees(queries, keys)
+
+    def reach(self, queries: Tokens) -> Ranges:
+        return super().reach(queries) & Causal().reach(queries)
+
+    def is_causal(self) -> bool:
+        return True
 
 
 @immutable

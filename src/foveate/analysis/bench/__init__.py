@@ -48,10 +48,11 @@ def bench(
     for row in [MAKERS[name](name, place, random_shapes, length) for name in names if name in MAKERS]:
         race, pairs = Race(row, place, dtype, peers, yardsticks), visible_pairs(row, place)
         result = {"row": row.name, "method": repr(row.subject), "kind": row.kind, **row.size._asdict()}
-        for mode in ("forward", "backward") if backward else ("forward",):
+        trains = backward and (row.method is None or row.method.has_gradients)
+        for mode in ("forward", "backward") if trains else ("forward",):
             entries = race.run(mode == "backward", lambda doing: progress(f"{row.name}, {mode}: {doing}"))  # noqa: B023
             result[mode] = _standings(entries, rates.floor(row, pairs, dtype, mode == "backward"))
-        rows.append(result | {"pairs": pairs})
+        rows.append(result | {"pairs": pairs, "density": race.density()})
     report: dict[str, Any] = {"environment": environment(place), "dtype": str(dtype).removeprefix("torch.")}
     report["rates"] = rates._asdict()
     report |= {"rows": rows, "sparse_geometric_means": _means([row for row in rows if row["kind"] in counted])}

@@ -11,6 +11,7 @@ from foveate.patterns import Causal, Full
 
 LONG_CPU_SIZE = CPU_SIZE._replace(length=16384)
 GPU_SIZE = Size(1, 16, 16, 32768, 64)
+GPU_SIZES = {"adaptive": Size(1, 32, 8, 131072, 128), "adaptive-long": Size(1, 32, 8, 262144, 128)}
 
 # The text of each row's method, from the row's size and a function that redraws a number.
 METHOD_ROWS: dict[str, Callable[[Size, Callable[[int], int]], str]] = {
@@ -26,26 +27,29 @@ METHOD_ROWS: dict[str, Callable[[Size, Callable[[int], int]], str]] = {
     "nystrom": lambda size, vary: f"Nystrom({vary(64)})",
     "local-linear": lambda size, vary: f"LocalLinear({vary(128)}, causal=True)",
     "pooled": lambda size, vary: f"Pooled({vary(64)}, causal=True)",
+    **dict.fromkeys(["adaptive", "adaptive-long"], lambda size, vary: "Adaptive(causal=True, max_density=0.125)"),
     "lsh": lambda size, vary: f"LSH({vary(64)}, causal=True)",
     "routing": lambda size, vary: f"Routing({size.head_size}, {vary(32)}, {vary(64)}, causal=True)",
     "router": lambda size, vary: f"Router({size.head_size}, top_k={vary(8)}, causal=True)",
     "learned-blocks": lambda size, vary: f"LearnedBlocks({size.heads}, {size.length}, density=0.125, causal=True)",
     "mix-chunks": lambda size, vary: f"Mix(Linear(causal=True, chunk={vary(1024)}), Causal() & Strided({vary(128)}))",
     "mix-pooled": lambda size, vary: f"Mix(Window({vary(256) - 1}, 0), Pooled({vary(64)}, causal=True))",
-    "adaptive": lambda size, vary: "Adaptive(causal=True, max_density=0.125)",
     "by-length": lambda size, vary: f"ByLength({{0: Causal(), {vary(size.length // 8)}: Linear(causal=True)}})",
 }
 
 
 def make_method_row(name: str, device: torch.device, seed: int | None = None, length: int | None = None) -> Row:
     """The row as published or, with a `seed`, with its length, heads and the method's sizes redrawn."""
-    size = GPU_SIZE if device.type != "cpu" else CPU_SIZE if name in LINEAR_HEAD_SIZES else LONG_CPU_SIZE
+    if device.type == "cpu":
+        size = CPU_SIZE if name in (*LINEAR_HEAD_SIZES, "adaptive") else LONG_CPU_SIZE
+    else:
+        size = GPU_SIZES.get(name, GPU_SIZE)
     # One draw serves all of these rows, so that they can share their timings of dense attention.
     size = Draw("methods", seed).size(size)
     size = size._replace(length=length or size.length, head_size=LINEAR_HEAD_SIZES.get(name, size.head_size))
     method = parse(METHOD_ROWS[name](size, Draw(name, seed).vary))
     assert isinstance(method, Method)
-    method.to(device).eval()
+    method.to(device)
     if method.is_causal(Full()):
         return Row(name, size, Causal(), lambda i, j: j <= i, method=method)
     return Row(name, size, Full(), lambda i, j: i + j >= 0, method=method)

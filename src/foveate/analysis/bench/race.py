@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import SupportsInt
 
 import torch
 from torch import Tensor
@@ -15,7 +16,10 @@ import foveate
 from foveate.analysis.bench.ladder import Row, Size
 from foveate.analysis.bench.peers import Attend, Packed, Peer, peers_for
 from foveate.analysis.measuring import peak_bytes, timed
-from foveate.patterns import Pattern
+from foveate.kernels import Scoring
+from foveate.methods.base import Call, run
+from foveate.patterns import Full, Pattern
+from foveate.planning import Packing
 
 ROUNDS = 9
 FEWEST_ROUNDS, PATIENCE = 3, 2.0  # a contender sits out once it has had both these rounds and these seconds
@@ -87,6 +91,17 @@ class Race:
             entries[yardstick] = self.yardsticks[key] = known or entries[yardstick]
         return list(entries.values())
 
+    @torch.no_grad()
+    def density(self) -> float | None:
+        """The share of its dense peer's pairs that a method computes in eval mode."""
+        if self.row.method is None:
+            return None
+        (q, k, v), work = self.inputs, list[SupportsInt]()
+        run(self.row.method.eval(), Call(q, k, v, Packing(), Scoring(q.shape[3] ** -0.5), Full(), work=work))
+        return (
+            sum(map(int, work)) / q.shape[:3].numel() / ((q.shape[2] + 1) / 2 if self.row.method.causal else q.shape[2])
+        )
+
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, packed: Packed | None) -> Tensor:
         documents = packed.documents if packed else None
         return foveate.attention(q, k, v, self.row.subject, documents=documents, bias=self.row.bias)
@@ -104,7 +119,7 @@ class Race:
         if isinstance(self.row.bias, foveate.RelativeBias):
             leaves.append(self.row.bias.table.requires_grad_(backward))
         if self.row.method is not None:
-            leaves += self.row.method.requires_grad_(backward).parameters()
+            leaves += self.row.method.train(backward).requires_grad_(backward).parameters()
 
         def call(attend: Attend, packed: Packed | None) -> list[Tensor]:
             out = attend(q, k, v, packed)

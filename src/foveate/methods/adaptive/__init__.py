@@ -22,6 +22,7 @@ class Adaptive(Method):
     """
 
     options = frozenset({"scale", "softcap", "sink_logits", "return_lse"})
+    has_gradients = False
 
     def __init__(
         self, tolerance: float = 0.02, *, causal: bool, max_density: float = 1.0, dense_below: int = 1024

@@ -23,7 +23,8 @@ def stride_for(kv_len: int) -> int:
 
 
 def add_remainder(
-    out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, dropped: Tensor, tiles: Tiles, rows: Rows, scoring: Scoring
+    out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, dropped: Tensor, tiles: Tiles, rows: Rows,
+    scoring: Scoring,
 ) -> None:  # fmt: skip
     """Change `out` and `lse` in place. `dropped` marks the sampled slots that each tile has left out."""
     stride, shape = stride_for(k.shape[2]), dropped.shape[:3]

@@ -72,7 +72,7 @@ def _attend_span(
 
 
 def _bounds(picks: Picks, counts: Tensor, tiles: Tiles, rows: Rows, real: Tensor | None) -> Tensor:
-    """Each edge of a row's range is an end of its tile's list, or lies among the tile's own keys, which are all there."""
+    """Each edge of a row's range is an end of its tile's list, or lies among the tile's own keys, all picked."""
     edges = by_tile(torch.stack([rows.start, rows.stop], 1))
     first, last = tiles.owns[:, None, :, :, None].unbind(3)
     inside = torch.cat([edges.clamp(first, last), first.expand(-1, 2, -1, -1)], 3)

@@ -1,6 +1,5 @@
 """Gumbel top-k with a straight-through estimate, which both learned methods choose by."""
 
-import math
 
 import torch
 from torch import Tensor
@@ -33,11 +32,8 @@ class Chooser(Method):
 
     @temperature.setter
     def temperature(self, value: float) -> None:
-        name = f"{type(self).__name__}'s temperature"
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-        if not 0 < value < math.inf:
-            raise ValueError(f"{name} must be positive and finite, not {value}")
+        if self._number("temperature", value) <= 0:
+            raise ValueError(f"{type(self).__name__}'s temperature must be positive, not {value}")
         self._temperature = float(value)
 
     def forward(self, call: Call) -> Result:

@@ -12,24 +12,8 @@ from foveate.methods.learned.choosing import Chooser, gates_of, gumbel_like
 from foveate.methods.learned.division import Division, largest
 from foveate.methods.learned.joining import attend_to_choice, with_gates
 from foveate.methods.learned.seating import Choice
-from foveate.patterns import Blocks, Causal
-from foveate.patterns.base import immutable
-from foveate.patterns.ranges import Ranges
-from foveate.patterns.tokens import Tokens
-
-
-@immutable
-class CausalBlocks(Blocks):
-    """`Blocks & Causal()`. A layout alone cannot hide the later keys of a query's own block."""
-
-    def sees(self, queries: Tokens, keys: Tokens) -> Tensor:
-        return super().sees(queries, keys) & Causal().sees(queries, keys)
-
-    def reach(self, queries: Tokens) -> Ranges:
-        return super().reach(queries) & Causal().reach(queries)
-
-    def is_causal(self) -> bool:
-        return True
+from foveate.patterns import Blocks
+from foveate.patterns.blocks import CausalBlocks
 
 
 class LearnedBlocks(Chooser):
@@ -48,11 +32,7 @@ class LearnedBlocks(Chooser):
     def __init__(self, heads: int, max_length: int, block: int = 64, density: float = 0.25, *, causal: bool) -> None:
         super().__init__(block, causal)
         self.heads, self.max_length = self._count("heads", heads), self._count("max_length", max_length)
-        if isinstance(density, bool) or not isinstance(density, int | float):
-            raise TypeError(f"LearnedBlocks's density must be a number, not {type(density).__name__}")
-        if not 0 < density <= 1:
-            raise ValueError(f"LearnedBlocks's density must be in (0, 1], not {density}")
-        self.density, self.blocks = float(density), -(-self.max_length // self.block)
+        self.density, self.blocks = self._density("density", density), -(-self.max_length // self.block)
         self.logits = nn.Parameter(torch.empty(weights_shape(self, self.heads, self.blocks, self.blocks)))
         self.reset_parameters()
 
