@@ -75,10 +75,12 @@ def test_methods_share_their_timings_of_dense_attention(shapes, capsys, monkeypa
     assert status == 0 and [row["row"] for row in report["rows"]] == names and not report["sparse_geometric_means"]
     # Two head sizes when causal and one when not, each with and without the backward pass.
     assert sorted(prepared) == [False] * 2 + [True] * 4
+    assert [row["row"] for row in report["rows"] if "backward" not in row] == ["adaptive", "adaptive-long"]
     for mode in ("forward", "backward"):
-        dense = {row["row"]: row[mode]["peers"] for row in report["rows"]}
+        rows = [row for row in report["rows"] if mode in row]
+        dense = {row["row"]: row[mode]["peers"] for row in rows}
         assert dense["linformer"] == dense["nystrom"] != dense["pooled"] == dense["mix-pooled"]
-        for row in report["rows"]:
+        for row in rows:
             [peer] = row[mode]["peers"]
             assert row[mode]["speedup"] == pytest.approx(peer["seconds"] / row[mode]["foveate"]["seconds"])
             assert (row[mode]["floor_seconds"] is not None) == (row["row"] in ("linear-64", "linear-128"))

@@ -213,9 +213,11 @@ def test_a_tied_head_counts_only_if_the_checkpoint_had_it(tmp_path, name, archit
 def test_the_defaults_suit_the_model_and_the_text(tmp_path, name, text, tokens, first):
     save(tmp_path, name, cls_token_id=START, sep_token_id=END)
     comparison = compare(tmp_path, text=text)
-    _, exact, *sparse = comparison.results
+    _, exact, adaptive, *sparse = comparison.results
     assert comparison.tokens == tokens
     assert (exact.method, exact.hidden_error) == (first, pytest.approx(0, abs=1e-4))
+    # So short a text is below its `dense_below`.
+    assert adaptive.method.startswith("Adaptive(") and adaptive.hidden_error == pytest.approx(0, abs=1e-4)
     assert [row.hidden_error > 1e-3 for row in sparse] == [True, True]
 
 

@@ -309,7 +309,8 @@ def test_training_is_sparse(kind):
 @pytest.mark.parametrize(
     ("error", "message", "attempt"),
     [
-        *[(ValueError, r"in \(0, 1\]", lambda x=x: make("layout", density=x)) for x in (0, 1.01, -1, math.nan)],
+        *[(ValueError, r"in \(0, 1\]", lambda x=x: make("layout", density=x)) for x in (0, 1.01, -1)],
+        (ValueError, "density must be finite", lambda: make("layout", density=math.nan)),
         (TypeError, "density must be a number", lambda: make("layout", density="0.5")),
         (ValueError, "top_k", lambda: make("router", top_k=0)),
         (ValueError, "block", lambda: make("router", block=0)),

@@ -9,6 +9,7 @@ from foveate.planning import TILE
 
 BANDS = 8  # of a span; the tiles of a band and head take the same levels
 POOLED = 0.4  # rare rows cause most of the error and a band has few probes, so it also heeds the rest of its head
+CAUTION = 2  # sums of squares take dropped values as independent, and repeated tokens are not
 LEAST_KEPT = 0.1  # of a probe's weight, as the remainder makes up for some of what is dropped
 
 
@@ -49,13 +50,13 @@ def widths_for(grades: Grades, price: Tensor, allowed: Tensor | None, unit: int)
 
 
 def _errors(grades: Grades) -> Tensor:
-    """The squared error of each tile that stops after each level, as a share of the mean in its sequence with no keys.
+    """The squared error of each tile that stops after each level, relative to that of its sequence's outputs.
 
     A dropped key costs its weight times its value, and more as the kept weights are scaled up to replace it.
     """
     from_level = grades.errors.flip(3).cumsum(3).flip(3)
     whole = from_level[..., :1].mean((1, 2), keepdim=True)
-    errors = from_level[..., 1:] / whole / (grades.masses[..., :-1].cumsum(3) + LEAST_KEPT).square()
+    errors = CAUTION * from_level[..., 1:] / whole / (grades.masses[..., :-1].cumsum(3) + LEAST_KEPT).square()
     # Where the probes tell nothing, or keys are free, a tile takes them all.
     return pad(errors.lerp(errors.mean(2, keepdim=True), POOLED).nan_to_num(1.0).clamp(min=1e-20), (0, 1))
 

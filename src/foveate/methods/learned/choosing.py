@@ -1,6 +1,5 @@
 """Gumbel top-k with a straight-through estimate, which both learned methods choose by."""
 
-
 import torch
 from torch import Tensor
 
