@@ -17,7 +17,7 @@ from foveate.kernels.triton.scores import score_of
 from foveate.kernels.triton.settings import tiling_for
 from foveate.kernels.triton.vectors import vectors_of
 from foveate.kernels.triton.walk import Grid, route_of
-from foveate.planning import TILE, ListedPass, Pass, Plan
+from foveate.planning import TILE, ListedPass, Pass, Plan, RangePass
 
 NEEDS_TRANSPOSED = True
 
@@ -68,7 +68,8 @@ def computed_pairs(q: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> int:
         else:
             start, stop = pad(one.bounds, (0, -q_len % height)).unflatten(3, (-1, height)).unbind(2)
             hull = stop.where(start < stop, 0).amax(3) - start.where(start < stop, 2**30).amin(3)
-            columns = (-(-hull.clamp(min=0) // width) * width).sum(1, keepdim=True)
+            columns = -(-hull.clamp(min=0) // width) * width
+            columns = columns.sum(1, keepdim=True) if isinstance(one, RangePass) else columns
         total += height * int(columns.expand(batch, heads, -1).sum())
     return total
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from foveate.planning import TILE, ListedPass, Pass
+from foveate.planning import TILE, ListedPass, Pass, PickedPass
 
 
 class Tiling(NamedTuple):
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
 
 # The largest head size of a row, then (height, width, warps, stages) for each of these kernels. The first row that fits
-# counts; a listed pass fits no tile taller than its own.
+# counts; a listed or picked pass fits no tile taller than its own.
 _KERNELS = "forward", "query_gradient", "key_value_gradient"
 _HOPPER = [
     (64, [(64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)]),
@@ -58,7 +58,9 @@ def tiling_for(
 ) -> Tiling:  # fmt: skip
     listed, gathers = isinstance(one, ListedPass), one.columns is not None
     tf32, hopper = uses_tf32(dtype), is_hopper(device)
-    return _tiling(kernel, listed, gathers, has_bias, size, value_size, group, dtype, tf32, hopper)
+    # On Ampere, the gradient of a bias spills a tall tile's registers.
+    is_short = listed or isinstance(one, PickedPass) or (has_bias and kernel == "query_gradient" and not hopper)
+    return _tiling(kernel, listed, gathers, is_short, size, value_size, group, dtype, tf32, hopper)
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:
@@ -72,13 +74,11 @@ def is_hopper(device: torch.device) -> bool:
 
 @cache
 def _tiling(
-    kernel: str, listed: bool, gathers: bool, has_bias: bool, size: int, value_size: int, group: int,
+    kernel: str, listed: bool, gathers: bool, is_short: bool, size: int, value_size: int, group: int,
     dtype: torch.dtype, tf32: bool, hopper: bool,
 ) -> Tiling:  # fmt: skip
     table = _FLOAT32 if dtype == torch.float32 else _HOPPER if hopper else _AMPERE
     choices = (row[_KERNELS.index(kernel)] for most, row in table if max(size, value_size) <= most)
-    # On Ampere, the gradient of a bias spills a tall tile's registers.
-    is_short = listed or (has_bias and kernel == "query_gradient" and not hopper)
     height, width, warps, stages = next(choice for choice in choices if choice[0] <= TILE or not is_short)
     # Triton divides its stages among the loads of a chain: a visit's place, its columns, their vectors.
     return Tiling(height, width, warps, 1 + (stages - 1) * (1 + gathers + listed), size, value_size, group, tf32)

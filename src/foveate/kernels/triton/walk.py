@@ -28,7 +28,7 @@ class Grid(NamedTuple):
 
 
 class Route(NamedTuple):
-    """A `RangePass` or a `ListedPass`. Which tensors are None decides what is compiled."""
+    """A pass of any kind. Which tensors are None decides what is compiled."""
 
     rows: Tensor | None
     rows_stride: tl.int32  # between sequences, like the next two: 0 where they share one entry
@@ -37,8 +37,8 @@ class Route(NamedTuple):
     stride: tl.int64  # of `bounds` or `spans`
     bounds: Tensor | None = None
     ranges: tl.int32 = 0
+    head_stride: tl.int32 = 0  # of `bounds` or `spans`
     spans: Tensor | None = None
-    head_stride: tl.int32 = 0  # of `spans`
     visits: Tensor | None = None
     bits: Tensor | None = None
 
@@ -54,10 +54,14 @@ def route_of(one: planning.Pass) -> Route:
     if isinstance(one, planning.RangePass):
         bounds, stride = strided(one.bounds)
         return Route(*strided(one.rows), *strided(one.columns), stride, bounds, one.bounds.shape[1])
+    if isinstance(one, planning.PickedPass):
+        bounds, stride = strided(one.bounds)
+        _, heads, _, rows = one.bounds.shape
+        return Route(None, 0, one.columns, 0, stride, bounds, 1, 2 * rows if heads > 1 else 0)
     spans, stride = strided(one.spans)
     _, heads, tiles, _ = one.spans.shape
     head_stride = 4 * tiles if heads > 1 else 0
-    return Route(*strided(one.rows), one.columns, 0, stride, None, 0, spans, head_stride, one.visits, one.bits)
+    return Route(*strided(one.rows), one.columns, 0, stride, None, 0, head_stride, spans, one.visits, one.bits)
 
 
 def strided(x: Tensor | None) -> tuple[Tensor | None, int]:
@@ -96,8 +100,9 @@ def walk(
 ) -> Any:  # fmt: skip
     """Fold `STEP(state, context, visit, TILING)` over a tile's visits, in `HEADS` query heads from `head` on."""
     if route.bounds is not None:
+        plane = route.bounds + sequence * route.stride + head * route.head_stride
         for number in range(route.ranges):
-            bounds = route.bounds + sequence * route.stride + tl.cast(number, tl.int64) * 2 * grid.rows
+            bounds = plane + tl.cast(number, tl.int64) * 2 * grid.rows
             places = _places(grid, top, TILING.height)
             start, stop = tl.load(bounds + places), tl.load(bounds + grid.rows + places)
             state = _walk_range(STEP, state, context, route, sequence, head, start, stop, HEADS, TILING)
