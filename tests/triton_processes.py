@@ -99,7 +99,11 @@ def _in_process(test, interprets):
 
 @functools.cache
 def _process(interprets):
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare, (interprets,))
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    # A new process imports the main script and this module before it runs anything, and either may import Triton.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET=str(int(interprets))):
+        process.submit(prepare, interprets).result()
+    return process
 
 
 def prepare(interprets):
