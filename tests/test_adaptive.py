@@ -128,6 +128,42 @@ def test_a_call_stays_within_its_density_and_uses_it(length, most, causal, devic
     assert 0.8 * most < with_density(fv.Adaptive(0, causal=causal, max_density=most), *inputs)[1] <= most
 
 
+def test_short_documents_do_not_spend_a_long_one_s_budget(device):
+    inputs, method = [x.to(device) for x in heads_of_three_kinds(4096)], fv.Adaptive(causal=True, max_density=0.5)
+    documents = (torch.arange(4096, device=device)[None] // 512).clamp(min=3)
+    inputs = [x[:, :2] for x in inputs]
+    found, dense = (fv.attention(*inputs, x, documents=documents) for x in (method, fv.Causal()))
+    assert error(found[:, :, :2048], dense[:, :, :2048]) < 0.01
+
+
+def test_padded_queries_do_not_steer_the_choice(device):
+    inputs, method = [x.to(device) for x in heads_of_three_kinds()], fv.Adaptive(0.1, causal=False)
+    key_mask = torch.arange(2048, device=device)[None] < 1100
+    first, second = (
+        fv.attention(*(x.where(key_mask[..., None], filling) for x in inputs), method, key_mask=key_mask)
+        for filling in (3.0, torch.nan)
+    )
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("fault", ["large", "nan"])
+def test_one_document_does_not_spoil_the_next(causal, fault, device):
+    q, k, v = (torch.cat([x[:, :1], x[:, 2:]], 2).to(device) for x in heads_of_three_kinds(1500))
+    options = {"documents": torch.arange(3000, device=device)[None] // 1500}
+    dense = fv.attention(q, k, v, fv.Causal() if causal else None, **options)
+    v[:, :, :100] *= 300 if fault == "large" else torch.nan
+    first = 1500 if fault == "large" else 1536  # NaN reaches the rows of a shared tile
+    assert error(fv.attention(q, k, v, fv.Adaptive(causal=causal), **options)[:, :, first:], dense[:, :, first:]) < 0.01
+
+
+def test_the_last_rows_find_a_key_that_no_other_wants(device):
+    q, k, v = (x[:, :1].to(device) for x in heads_of_three_kinds())
+    q[:, :, -1] = 3 * k[:, :, 77]
+    found = fv.attention(q, k, v, fv.Adaptive(9, causal=True))
+    assert_close(found[:, :, -1], fv.attention(q, k, v, fv.Causal())[:, :, -1])
+
+
 def heads_of_three_kinds(length=2048, size=64):
     """Head 0 looks nearby, head 1 also at a few far keys, and head 2 anywhere."""
     q, k, v = torch.randn(3, 1, 3, length, size)

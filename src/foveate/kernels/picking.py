@@ -20,6 +20,7 @@ LEVELS = 24
 NEAR = 16
 STRIPE = 56
 STRIPE_LEVEL = 6
+HIDDEN = -1e30  # added to a score. It is finite, so that a row with no key has a softmax.
 
 
 class Tiles(NamedTuple):

@@ -1,7 +1,7 @@
 """What every method that is not a pattern is given, and must answer."""
 
-from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple, NoReturn, SupportsInt
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple, NoReturn, SupportsInt, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ OPTIONS = frozenset({"bias", "scale", "softcap", "sink_logits", "dropout_p", "re
 MOST_WEIGHTS = 2**28  # in one tensor of a method
 _FULL = Full()
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Result = tuple[Tensor, Tensor | None]  # the output, and the lse if it is needed
 
 
@@ -143,6 +144,16 @@ def weights_shape(owner: object, *shape: int) -> tuple[int, ...]:
     if torch.Size(shape).numel() > MOST_WEIGHTS:
         raise ValueError(f"{type(owner).__name__} may have {MOST_WEIGHTS:,} weights in a tensor, not {shape}")
     return shape
+
+
+def is_free_to_read(x: Tensor) -> bool:
+    """Whether looking at values on its device neither waits for it nor breaks a graph."""
+    return x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor
+
+
+def outside_graphs(function: Function, reason: str) -> Function:
+    """Wrapped only while compiling, since the wrapper imports Dynamo."""
+    return torch.compiler.disable(function, reason=reason) if torch.compiler.is_compiling() else function
 
 
 def only_real(x: Tensor, real: Tensor | None) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveate.methods import sights
-from foveate.methods.base import Call, Method, Result
+from foveate.methods.base import Call, Method, Result, is_free_to_read
 from foveate.methods.mapped import Features, Sums, can_divide_by, checked_features
 from foveate.methods.sights import Sight, linear_sums
 from foveate.patterns import Window
@@ -61,8 +61,7 @@ def _slots_keep_distances(call: Call) -> bool:
         return False
     if key_mask is None:
         return True
-    is_readable = key_mask.is_cpu and not torch.compiler.is_compiling()
-    return is_readable and bool(pad(key_mask, (1, 1)).diff().sum(1).amax() <= 2)
+    return is_free_to_read(key_mask) and bool(pad(key_mask, (1, 1)).diff().sum(1).amax() <= 2)
 
 
 def _joined(near: Tensor, lse: Tensor, far: list[Sums]) -> Tensor:

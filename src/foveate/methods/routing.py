@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from foveate.features import checked_width
 from foveate.kernels.tensors import wide, without_autocast
-from foveate.methods.base import Call, Result
+from foveate.methods.base import Call, Result, outside_graphs
 from foveate.methods.bucketed import MOST_BUCKETS, Bucketed, closest, pieces, random_directions
 
 MOST_REMEMBERED = 64  # calls whose backward pass may still recompute them
@@ -53,8 +53,7 @@ class Routing(Bucketed):
     def forward(self, call: Call) -> Result:
         clusters = checked_width(self, self.centroids, call.q.shape[3])
         if self.training:
-            # A graph could not tell a recomputation from a new call.
-            learn = torch.compiler.disable(self._learn) if torch.compiler.is_compiling() else self._learn
+            learn = outside_graphs(self._learn, "a graph could not tell Routing's recomputation from a new call")
             queries, keys = learn(call)
         else:
             queries, keys = _assign(call, self.centroids)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveate.kernels.tensors import wide
-from foveate.methods.base import Call, Result, only_real
+from foveate.methods.base import Call, Result, only_real, outside_graphs
 from foveate.planning import Packing
 from foveate.planning.counting import take
 
@@ -23,8 +23,7 @@ def by_document(function: Callable[[Call], Result], call: Call) -> Result:
     """
     if call.packing.documents is None:
         return function(call)
-    # The batches' shapes depend on the documents, so a graph of one call would serve no other.
-    return (torch.compiler.disable(_in_batches) if torch.compiler.is_compiling() else _in_batches)(function, call)
+    return outside_graphs(_in_batches, "the shapes of this method's batches depend on the documents")(function, call)
 
 
 def with_finite_padding(call: Call) -> Call:

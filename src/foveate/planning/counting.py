@@ -26,3 +26,10 @@ def expand_counts(counts: Tensor) -> tuple[Tensor, Tensor]:
     """For `counts[n]` items of each owner `n`: every item's owner, and its place among that owner's."""
     owner = torch.repeat_interleave(counts)
     return owner, torch.arange(len(owner), device=counts.device) - (counts.cumsum(0) - counts)[owner]
+
+
+def spans(length: int, most: int, unit: int = 1) -> list[slice]:
+    """Cut `length` into the fewest parts of at most `most`, about equal. They and `most` are multiples of `unit`."""
+    size = -(-length // -(-length // most))
+    size += -size % unit
+    return [slice(first, min(first + size, length)) for first in range(0, length, size)]

@@ -48,7 +48,7 @@ def number(packing: Packing, shape: Shape, device: torch.device, *, positional: 
     ranks = None if key_mask is None else pad(key_mask.cumsum(1, dtype=torch.int32), (1, 0))
     document = edges = None
     if documents is not None:
-        document = _ordinals(documents)
+        document = ordinals(documents)
         edges = count_below(document, max(shape.q_len, shape.kv_len))
 
     def rank(slots: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def number(packing: Packing, shape: Shape, device: torch.device, *, positional: 
     else:
         slot = queries.slot if first_query is None else queries.index + first_query.int()
         if query_documents is not None:
-            document = _ordinals(query_documents)
+            document = ordinals(query_documents)
             from_end = take(count_below(document, shape.q_len)[:, 1:], document) - queries.index
             slot = extent(document, edges)[1] - from_end
         elif document is not None:
@@ -91,5 +91,6 @@ def number(packing: Packing, shape: Shape, device: torch.device, *, positional: 
     return Numbering(queries, keys, key_rank, origin, start, stop, queries_are_real if positional else None, key_mask)
 
 
-def _ordinals(documents: Tensor) -> Tensor:
+def ordinals(documents: Tensor) -> Tensor:
+    """The number of each token's document in its row."""
     return pad(documents[:, 1:] != documents[:, :-1], (1, 0)).cumsum(1)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foveate.planning.counting import spans
+
 STEP_COST = 2**18  # the pairs that could be computed in the time that it takes to gather and set up a batch
 LANES = 16  # kernels are scalar on what is left past a multiple of this
 LOWEST = 32  # a tile with fewer rows takes as long, since reading its keys does
@@ -65,13 +67,6 @@ def _gathered(tiles: list[tuple[int, int]], height: int, heads: int, pairs: int)
             count //= 2
         yield Batch(sorted(number for _, number in tiles[first : first + count]), height, width)
         first += count
-
-
-def spans(length: int, most: int, unit: int = 1) -> list[slice]:
-    """Cut `length` into the fewest parts of at most `most`, about equal. They and `most` are multiples of `unit`."""
-    size = -(-length // -(-length // most))
-    size += -size % unit
-    return [slice(first, min(first + size, length)) for first in range(0, length, size)]
 
 
 def _grain(sizes: Tensor, bits: int) -> Tensor:

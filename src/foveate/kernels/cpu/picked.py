@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from foveate.kernels.cpu.batching import spans
+from foveate.kernels.cpu.cutting import NEVER
 from foveate.kernels.cpu.ranges import MOST_COLUMNS, masks_of
 from foveate.kernels.cpu.steps import Step
 from foveate.kernels.cpu.tiles import Gathered
 from foveate.planning import TILE, PickedPass
+from foveate.planning.counting import spans
 
 _ONE = slice(0, 1)
 
@@ -21,7 +22,7 @@ def steps(one: PickedPass, group: int, pairs: int, dtype: torch.dtype) -> Iterat
     rows = torch.arange(count * TILE, device=device).clamp_(max=length - 1).view(count, TILE)
     bounds = one.bounds[..., rows].movedim(2, 0).flatten(1, 3)
     hidden = bounds[0] >= bounds[1]
-    first, last = bounds[0].masked_fill(hidden, 2**30).amin(1), bounds[1].masked_fill(hidden, 0).amax(1)
+    first, last = bounds[0].masked_fill(hidden, NEVER).amin(1), bounds[1].masked_fill(hidden, 0).amax(1)
     bounds = (bounds - first[:, None]).masked_fill_(hidden, 0).cpu()
     lefts, rights = bounds[0].amax(1).tolist(), bounds[1].amin(1).tolist()
     for width, tiles in _batches(widths.cpu(), pairs):

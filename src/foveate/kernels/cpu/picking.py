@@ -9,15 +9,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveate.kernels.cpu import onednn
-from foveate.kernels.cpu.batching import spans
-from foveate.kernels.picking import LEVELS, NEAR, STRIPE, STRIPE_LEVEL, Grades, Keys, Picks, Tiles
+from foveate.kernels.picking import HIDDEN, LEVELS, NEAR, STRIPE, STRIPE_LEVEL, Grades, Keys, Picks, Tiles
 from foveate.kernels.scoring import LOG2_E
+from foveate.planning.counting import spans
 
 UNIT = 32
 BLOCK_TILES = 16
 SCORES_PER_THREAD = 2**18  # of one kind of row in a block
 BINS = 8  # for each level, so that a sum need not wait for the one before
-HIDDEN = -1e30  # finite, so that a row with no key has a softmax
 
 
 class Block(NamedTuple):

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from foveate.kernels.cpu.batching import LANES, LOWEST, STEP_COST, Batch, batches, spans
+from foveate.kernels.cpu.batching import LANES, LOWEST, STEP_COST, Batch, batches
 from foveate.kernels.cpu.lists import ListTiles
 from foveate.kernels.cpu.ranges import MOST_COLUMNS, RangeTiles
 from foveate.kernels.cpu.steps import Masks, Step
 from foveate.kernels.cpu.tiles import Lattice, Tiles, tiles_of
 from foveate.planning import Plan, RangePass
+from foveate.planning.counting import spans
 
 TALL = 192  # where products are no faster than in the fused kernel, it wins from this height
 ONLY_SLIGHT = 2**31  # no height: the fused kernel gets only the steps that are too slight for products

@@ -3,11 +3,12 @@
 from foveate import engine
 from foveate.methods.adaptive.operator import attend
 from foveate.methods.adaptive.spans import Settings
-from foveate.methods.base import Call, Method, Result
+from foveate.methods.base import Call, Method, Result, is_free_to_read
 from foveate.methods.unpacking import with_finite_padding
 from foveate.patterns import Causal, Full
 
 FEWEST_QUERIES = 128  # for fewer, choosing would read the keys more often than attending to all of them does
+EXACT_ROWS = 16
 
 
 class Adaptive(Method):
@@ -17,8 +18,9 @@ class Adaptive(Method):
         tolerance: The relative squared error of the output that is worth a density of 1. Each head takes keys until
             more would save less. 0 is exact, and a larger one is sparser.
         causal: No query sees a later key, though later tokens may change which earlier keys it sees.
-        max_density: The most of dense attention's pairs that a call computes, whatever the error.
-        dense_below: A shorter sequence gets exact attention.
+        max_density: The most of dense attention's pairs that a call computes, whatever the error. A tile always
+            computes its own 64 keys, and what is exact by `dense_below` does not count.
+        dense_below: A shorter sequence or document gets exact attention. So does a call with fewer than 128 queries.
     """
 
     options = frozenset({"scale", "softcap", "sink_logits", "return_lse"})
@@ -39,14 +41,25 @@ class Adaptive(Method):
     def forward(self, call: Call) -> Result:
         if engine.needs_gradients(call.q, call.k, call.v, call.scoring):
             raise ValueError(f"{self!r} is for inference only, and has no gradients: call it under torch.no_grad()")
-        _, _, q_len, kv_len = call.shape
-        if (self.tolerance == 0 and self.max_density == 1) or kv_len < self.dense_below or q_len < FEWEST_QUERIES:
+        if self._is_dense(call):
             return call.softmax(Causal() if self.causal else Full())
-        settings = Settings(self.tolerance, self.causal, self.max_density, self.dense_below)
-        out, lse, pairs = attend(call if self.causal else with_finite_padding(call), settings)
+        out, lse, pairs = attend(call, Settings(self.tolerance, self.causal, self.max_density, self.dense_below))
         if call.work is not None:
             call.work.append(pairs)
+        if self.causal and self.max_density == 1 and call.packing.query_documents is None:
+            # No probe stands for a key that one query alone wants, and a prompt's last rows decide its answer.
+            last = call._replace(q=call.q[:, :, -EXACT_ROWS:], needs_lse=True)
+            for whole, part in zip((out, lse), last.softmax(Causal())):
+                whole[:, :, -EXACT_ROWS:] = part  # type: ignore[assignment]
         return out, lse
+
+    def _is_dense(self, call: Call) -> bool:
+        _, _, q_len, longest = call.shape
+        if (self.tolerance == 0 and self.max_density == 1) or q_len < FEWEST_QUERIES:
+            return True
+        if call.is_packed and longest >= self.dense_below and is_free_to_read(call.q):
+            longest = int(call.numbering().keys.length.max())
+        return longest < self.dense_below
 
     def extra_repr(self) -> str:
         density = f", max_density={self.max_density}" if self.max_density < 1 else ""

@@ -1,5 +1,7 @@
 """How many keys each tile takes: as many as are worth their cost, within the call's budget."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -13,16 +15,16 @@ CAUTION = 2  # sums of squares take dropped values as independent, and repeated 
 LEAST_KEPT = 0.1  # of a probe's weight, as the remainder makes up for some of what is dropped
 
 
-def widths_for(grades: Grades, price: Tensor, allowed: Tensor | None, unit: int) -> Tensor:
-    """The `(batch, heads, tiles)` keys that minimise `error + price * keys`.
+class Budget(NamedTuple):
+    price: Tensor  # (batch,) the error that one more key for every query must save
+    allowed: Tensor | None  # (batch,) the most pairs in all heads, if there is a limit
+    exempt: Tensor  # (batch or 1, 1, tiles) bool: the tiles that do not count towards it
+    unsure: Tensor  # likewise: those that their probes do not stand for. They take every key, if the limit allows.
 
-    Args:
-        grades: What the probes found.
-        price: For each sequence, the error that one more key for every query must save.
-        allowed: For each sequence, the most pairs in all heads, if there is a limit.
-        unit: Widths are multiples of this.
-    """
-    tiles = grades.counts.shape[2]
+
+def widths_for(grades: Grades, budget: Budget, unit: int) -> Tensor:
+    """The `(batch, heads, tiles)` multiples of `unit` that minimise `error + price * keys`."""
+    tiles, (price, allowed, exempt, unsure) = grades.counts.shape[2], budget
     size = -(-tiles // BANDS)
 
     def by_band(x: Tensor) -> Tensor:
@@ -36,12 +38,13 @@ def widths_for(grades: Grades, price: Tensor, allowed: Tensor | None, unit: int)
         levels = (errors + prices[:, :, None, None, None] * costs).argmin(4, keepdim=True)
         return widths[None].take_along_dim(levels.repeat_interleave(size, 3)[..., :tiles, :], 4)[..., 0]
 
+    wanted = widths[..., -1].where(unsure, at(price[None]))
     if allowed is None:
-        return at(price[None])[0]
+        return wanted[0]
     # Raise the price until the budget holds, and spend what is left on the way back to the price before.
     prices = torch.arange(-28, 8, 0.5, dtype=price.dtype, device=price.device).exp2()[:, None].maximum(price)
-    choices = torch.cat([at(torch.cat([price[None], prices])), widths[None, ..., 0]])
-    totals = choices.sum((2, 3)) * TILE
+    choices = torch.cat([wanted, at(prices), widths[None, ..., 0]])
+    totals = (choices * ~exempt).sum((2, 3)) * TILE
     first = (totals > allowed).sum(0, keepdim=True).clamp(max=len(choices) - 1)
     pair = torch.cat([first, (first - 1).clamp(min=0)])
     (low, high), (spent, excessive) = choices.take_along_dim(pair[..., None, None], 0), totals.gather(0, pair)

@@ -34,10 +34,13 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return empty_like(q, v.shape[3], q.dtype), lse, q.new_empty((), dtype=torch.int64)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    call = Call(q, k, v, Packing(*others[:3]), Scoring(*others[4:6], sink_logits=others[3]), Full())
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, documents: Tensor | None, query_documents: Tensor | None,
+    sink_logits: Tensor | None, scale: float, softcap: float | None, *settings: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    call = Call(q, k, v, Packing(key_mask, documents, query_documents), Scoring(scale, softcap, 0, sink_logits), Full())
     with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        return laid_out(spans.attend(call, Settings(*others[6:])), _fake(q, k, v))
+        return laid_out(spans.attend(call, Settings(*settings)), _fake(q, k, v))
 
 
 torch.library.impl("foveate::adaptive", "default", _attend)

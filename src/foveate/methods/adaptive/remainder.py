@@ -9,12 +9,11 @@ import math
 import torch
 from torch import Tensor
 
-from foveate.kernels.picking import Tiles
+from foveate.kernels.picking import HIDDEN, Tiles
 from foveate.kernels.scoring import Scoring
 from foveate.methods.adaptive.rows import Rows, by_tile, tile_views
 
 SAMPLES = 1024  # dropped keys are many and light, so about this many slots stand for all
-HIDDEN = -1e30
 
 
 def stride_for(kv_len: int) -> int:
@@ -28,7 +27,8 @@ def add_remainder(
 ) -> None:  # fmt: skip
     """Change `out` and `lse` in place. `dropped` marks the sampled slots that each tile has left out."""
     stride, shape = stride_for(k.shape[2]), dropped.shape[:3]
-    k, v = (x[:, :, ::stride].to(lse.dtype) for x in (k, v))
+    # A weight of zero would not keep one document's infinity from the others.
+    k, v = (x[:, :, ::stride].to(lse.dtype).nan_to_num(0, 0, 0) for x in (k, v))
     centroids = tiles.centroids.to(lse.dtype).reshape(*k.shape[:2], -1, k.shape[3])
     scores = (centroids @ k.mT).add_((~dropped).view(*centroids.shape[:3], -1), alpha=HIDDEN)
     weights = scores.softmax(3)
@@ -38,7 +38,7 @@ def add_remainder(
     key, value, applies = (
         key.view(*shape, -1, 1).to(q.dtype),
         value.view(*shape, 1, -1).to(out.dtype),
-        _applies(tiles, rows),
+        sees_all_others(tiles, rows),
     )
 
     first = 0
@@ -52,7 +52,7 @@ def add_remainder(
         outs.lerp_(value[:, :, run], (logits - lses).exp_().nan_to_num_()[..., None].to(out.dtype))
 
 
-def _applies(tiles: Tiles, rows: Rows) -> Tensor:
+def sees_all_others(tiles: Tiles, rows: Rows) -> Tensor:
     """The rows that may see every key that their tile can drop. Those of a tile's other documents do not."""
     (first, last), (own_first, own_last) = (x[..., None].unbind(2) for x in (tiles.hulls, tiles.owns))
     start, stop = by_tile(rows.start), by_tile(rows.stop)

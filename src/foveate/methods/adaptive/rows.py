@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from foveate.patterns.ranges import FAR
 from foveate.planning import TILE
 from foveate.planning.counting import count_below, take
 from foveate.planning.packing import Numbering
@@ -18,9 +19,10 @@ class Rows(NamedTuple):
     stop: Tensor
     seat: Tensor  # the real key nearest to its own position
     pairs: Tensor  # how many real keys it sees
+    is_short: Tensor  # its document is, and gets exact attention
 
     @staticmethod
-    def of(numbering: Numbering, causal: bool) -> "Rows":
+    def of(numbering: Numbering, causal: bool, dense_below: int) -> "Rows":
         position, length, kv_len = numbering.queries.position, numbering.queries.length, numbering.key_rank.shape[1]
         pairs = (position + 1).clamp(min=0).minimum(length) if causal else length
         pairs = pairs if numbering.real_queries is None else pairs * numbering.real_queries
@@ -29,16 +31,21 @@ class Rows(NamedTuple):
             take(slots, (numbering.origin + x).clamp(0, kv_len - 1))
             for x in (torch.zeros_like(pairs), pairs - 1, position.clamp(min=0).minimum(pairs - 1))
         )
-        return Rows(start, torch.where(pairs > 0, last + 1, start), seat, pairs.expand_as(start))
+        return Rows(
+            start,
+            torch.where(pairs > 0, last + 1, start),
+            seat,
+            *(x.expand_as(start) for x in (pairs, (pairs > 0) & (length < dense_below))),
+        )
 
     def part(self, rows: slice) -> "Rows":
         return Rows(*(x[:, rows] for x in self))
 
     def hull(self, start: Tensor, stop: Tensor) -> Tensor:
         """`(batch or 1, tiles, 2)`: the range that holds those of a tile's rows, or an empty one."""
-        sees, far = self.pairs > 0, 2**30
+        sees = self.pairs > 0
         stop = by_tile(stop * sees).amax(2)
-        return torch.stack([by_tile(start.where(sees, far), far).amin(2).minimum(stop), stop], 2)
+        return torch.stack([by_tile(start.where(sees, FAR), FAR).amin(2).minimum(stop), stop], 2)
 
 
 def by_tile(x: Tensor, fill: int = 0) -> Tensor:

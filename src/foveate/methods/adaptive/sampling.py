@@ -5,11 +5,14 @@ Queries that see no key, and padded keys and values, hold zeros here.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from foveate.kernels.picking import Tiles
 from foveate.kernels.tensors import wide
 from foveate.methods.adaptive.rows import Rows, by_tile, tile_views
 from foveate.planning import TILE
+from foveate.planning.counting import count_below, take
+from foveate.planning.packing import ordinals
 
 SPREAD_PAIRS = 512  # of queries, from which their spread within tiles is estimated
 VARIANCE_GAIN = 0.3  # it would be 0.5, and the deviation would not count, if scores were Gaussian
@@ -26,6 +29,16 @@ def tiles_of(q: Tensor, rows: Rows, scale: float) -> Tiles:
     ranges = torch.stack([rows.start[:, picked], rows.stop[:, picked]], 3)
     hulls, owns = rows.hull(rows.start, rows.stop), rows.hull(rows.seat, rows.seat + 1)
     return Tiles(centroids.to(q.dtype), q[:, :, picked] * scale, ranges, TILE // 2 - scout, hulls, owns)
+
+
+def stakes_of(v: Tensor, documents: Tensor | None, lengths: Tensor) -> Tensor:
+    """The squared size of each value, relative to its document's, so that one with large values starves no other."""
+    stakes = torch.linalg.vector_norm(v, dim=3, dtype=wide(v.dtype)).square_().nan_to_num_(0, 0)
+    if documents is None:
+        return stakes
+    numbers, totals = ordinals(documents), pad(stakes.mean(1).cumsum(1), (1, 0))
+    sums = take(take(totals, count_below(numbers, v.shape[2])).diff(), numbers)
+    return stakes * (lengths / sums).where(sums > 0, 1)[:, None]
 
 
 def priors_of(q: Tensor, k: Tensor, stakes: Tensor, rows: Rows, real: Tensor | None, scale: float) -> Tensor:

@@ -7,17 +7,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveate import engine, kernels
-from foveate.kernels.cpu.batching import spans
 from foveate.kernels.picking import Keys, Picks, Tiles
 from foveate.kernels.scoring import Scoring
-from foveate.kernels.tensors import wide
-from foveate.methods.adaptive.budget import widths_for
-from foveate.methods.adaptive.remainder import add_remainder, stride_for
+from foveate.methods.adaptive.budget import Budget, widths_for
+from foveate.methods.adaptive.remainder import add_remainder, sees_all_others, stride_for
 from foveate.methods.adaptive.rows import Rows, by_tile
-from foveate.methods.adaptive.sampling import priors_of, tiles_of
+from foveate.methods.adaptive.sampling import priors_of, stakes_of, tiles_of
 from foveate.methods.base import Call, only_real
 from foveate.planning import TILE, PickedPass, Plan, Shape
-from foveate.planning.counting import take
+from foveate.planning.counting import spans, take
 
 SPAN = 8192  # queries that share their probes and their budget
 MOST_LEVELS = 2**29  # in a span, since places in its list of keys are 32-bit
@@ -33,11 +31,13 @@ class Settings(NamedTuple):
 def attend(call: Call, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the lse and the number of pairs computed."""
     (batch, heads, q_len, kv_len), real = call.shape, call.packing.key_mask
-    numbering = call.numbering(positional=settings.causal)
-    rows = Rows.of(numbering, settings.causal)
+    # Padded queries must not steer the choice. In cross-attention, nothing tells which they are.
+    is_self = q_len == kv_len and call.packing.query_documents is None
+    numbering = call.numbering(positional=settings.causal or is_self)
+    rows = Rows.of(numbering, settings.causal, settings.dense_below)
     q = call.q if real is None else only_real(call.q, rows.pairs > 0)
     k, v = only_real(call.k, real), only_real(call.v, real)
-    stakes = torch.linalg.vector_norm(v, dim=3, dtype=wide(v.dtype)).square_()
+    stakes = stakes_of(v, call.packing.documents, numbering.keys.length)
     forced = (numbering.keys.length < settings.dense_below).expand(batch, -1) if call.is_packed else None
     keys = Keys(k, priors_of(q, k, stakes, rows, real, call.scoring.scale), stakes, real, forced)
     # The tolerance is the price of a density of 1: of as many keys as the mean query sees.
@@ -60,8 +60,12 @@ def _attend_span(
     picker, k, tiles = kernels.picker_for(q.device), keys.k, tiles_of(q, rows, scoring.scale)
     shape = Shape(len(q), q.shape[1], q.shape[2], k.shape[2])
     grades = picker.grade(tiles, keys, scoring.softcap)
-    allowed = (rows.pairs.sum(1) * shape.heads * max_density).expand(shape.batch) if max_density < 1 else None
-    widths = widths_for(grades, price, allowed, picker.UNIT)
+    counted = (rows.pairs * ~rows.is_short).sum(1).expand(shape.batch)
+    allowed = counted * shape.heads * max_density if max_density < 1 else None
+    # Rows with other keys than their own tile's to lose, but no remainder: the tile lies in two documents.
+    is_apart = by_tile(rows.pairs > TILE) & ~sees_all_others(tiles, rows)
+    budget = Budget(price, allowed, by_tile(rows.is_short).any(2)[:, None], is_apart.any(2)[:, None])
+    widths = widths_for(grades, budget, picker.UNIT)
     # A tile fills its width with the next best keys, if it has so many.
     counts, stride = widths.minimum(grades.counts.sum(3, dtype=torch.int32)), stride_for(shape.kv_len)
     picks = picker.pick(tiles, grades, counts, stride, -(-shape.kv_len // stride))

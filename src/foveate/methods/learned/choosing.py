@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from foveate.kernels.tensors import without_autocast
-from foveate.methods.base import OPTIONS, Call, Method, Result, only_real
+from foveate.methods.base import OPTIONS, Call, Method, Result, only_real, outside_graphs
 from foveate.methods.learned.division import Division
 from foveate.patterns import Full
 
@@ -38,8 +38,7 @@ class Chooser(Method):
     def forward(self, call: Call) -> Result:
         if call.q.is_meta:
             return call.softmax(Full())
-        # The engine's operators take patterns, and these plans come from none.
-        return (torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run)(call)
+        return outside_graphs(self._run, "the engine's operators take patterns, and a learned choice is none")(call)
 
     def _run(self, call: Call) -> Result:
         division = Division.of(call, self.block, self.causal)
