@@ -15,7 +15,7 @@ from foveate.analysis import Comparison, Row, compare
 
 PLOT = Path(__file__).parent.parent / "docs" / "adaptive.png"
 # For each length, the default tolerance and one for a density of about 1/8; at the longer also one for 1/16.
-TOLERANCES = {4096: [0.02, 0.25], 8192: [0.002, 0.02, 0.05, 0.6]}
+TOLERANCES = {4096: [0.02, 0.35], 8192: [0.002, 0.02, 0.08, 0.9]}
 WINDOWS = {4096: [224], 8192: [1024, 480, 208]}
 COLOURS = {"Adaptive": "#2a6fb0", "Sinks and a window": "#d1741f"}
 
@@ -30,7 +30,8 @@ def measure(text: str, tokens: int) -> Comparison:
 def line(first: str, row: Row, own: Row) -> str:
     name = "Its own" if row is own else "`" + row.method.replace("|", "\\|").replace(", causal=True", "") + "`"
     last = f"{row.hidden_error:.3f}" if own.recall is None else f"{row.recall:.3f}"
-    return f"| {first} | {name} | {row.density:.3f} | {row.kl:.4f} | {last} | {row.attention_speedup:.1f}× | {row.seconds:.1f} |"
+    figures = f"{row.density:.3f} | {row.kl:.4f} | {last} | {row.attention_speedup:.1f}× | {row.seconds:.1f}"
+    return f"| {first} | {name} | {figures} |"
 
 
 def plot(comparisons: dict[str, Comparison]) -> None:
@@ -72,7 +73,7 @@ def main(novel: Path) -> None:
                 print(line("" if number else name, row, comparison.results[0]), flush=True)
     plot(comparisons)
 
-    methods = ["Full()", "Adaptive(causal=False)", "Adaptive(0.25, causal=False)", "longformer(1024, [0])"]
+    methods = ["Full()", "Adaptive(causal=False)", "Adaptive(0.35, causal=False)", "longformer(1024, [0])"]
     encoder = compare("answerdotai/ModernBERT-base", methods, text=texts["Prose"], tokens=8192)
     print("\nModernBERT-base")
     for row in encoder.results:

@@ -4,7 +4,6 @@ from foveate import engine
 from foveate.methods.adaptive.operator import attend
 from foveate.methods.adaptive.spans import Settings
 from foveate.methods.base import Call, Method, Result, is_free_to_read
-from foveate.methods.unpacking import with_finite_padding
 from foveate.patterns import Causal, Full
 
 FEWEST_QUERIES = 128  # for fewer, choosing would read the keys more often than attending to all of them does
