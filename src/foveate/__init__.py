@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from foveate import features
 from foveate.biases import ALiBi, RelativeBias
+from foveate.cache import PagedCache, PoolFull
 from foveate.functional import attention, documents_from_cu_seqlens, merge
 from foveate.methods import (
     LSH,
@@ -66,8 +67,10 @@ __all__ = [
     "Mix",
     "Neighborhood",
     "Nystrom",
+    "PagedCache",
     "Pattern",
     "Performer",
+    "PoolFull",
     "Pooled",
     "RelativeBias",
     "Router",

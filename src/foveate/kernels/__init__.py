@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from foveate.kernels import cpu
+from foveate.kernels.cpu import paging as cpu_paging
 from foveate.kernels.cpu import picking as cpu_picking
 from foveate.kernels.cpu import scan as cpu_scan
+from foveate.kernels.paging import Pager
 from foveate.kernels.picking import Picker
 from foveate.kernels.scanning import Scanner
 from foveate.kernels.scoring import Scoring
 from foveate.planning import Plan
 
-__all__ = ["Backend", "Scoring", "backend_for", "picker_for", "scanner_for"]
+__all__ = ["Backend", "Scoring", "backend_for", "pager_for", "picker_for", "scanner_for"]
 
 
 class Backend(Protocol):
@@ -69,4 +71,13 @@ def scanner_for(device: torch.device) -> Scanner:
 
 @cache
 def picker_for(device: torch.device) -> Picker:
-    return cpu_picking
+    if backend_for(device) is cpu:
+        return cpu_picking
+    from foveate.kernels.triton import picking
+
+    return picking
+
+
+@cache
+def pager_for(device: torch.device) -> Pager:
+    return cpu_paging

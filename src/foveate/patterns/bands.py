@@ -45,6 +45,9 @@ class Window(Pattern):
     def is_causal(self) -> bool:
         return self.after == 0
 
+    def may_see(self, query: int, start: int, stop: int) -> bool:
+        return stop > query - self.before * self.dilation
+
     def by_lanes(self) -> dict[Lanes, Pattern]:
         return {Strided(self.dilation): Window(self.before * self.dilation, self.after * self.dilation)}
 
@@ -65,6 +68,9 @@ class Chunks(Pattern):
         start = queries.position - queries.position % self.size
         return Ranges.between(start, start + self.size, start)
 
+    def may_see(self, query: int, start: int, stop: int) -> bool:
+        return stop > query - query % self.size
+
 
 @immutable
 class Sinks(Pattern):
@@ -77,3 +83,16 @@ class Sinks(Pattern):
 
     def reach(self, queries: Tokens) -> Ranges:
         return Ranges.between(-FAR, self.count, queries.position)
+
+    def may_see(self, query: int, start: int, stop: int) -> bool:
+        return start < self.count
+
+
+@immutable
+class From(Pattern):
+    """`j >= first`: all that `Sinks(first)` does not see."""
+
+    first: int
+
+    def reach(self, queries: Tokens) -> Ranges:
+        return Ranges.between(self.first, FAR, queries.position)

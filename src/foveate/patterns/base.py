@@ -59,6 +59,14 @@ class Pattern:
         """Whether the rule alone shows that no query sees a later key."""
         return False
 
+    def may_see(self, query: int, start: int, stop: int) -> bool:
+        """False only if no query from this position on sees a key from `start` to `stop`. A cache evicts those."""
+        return True
+
+    def goes_by_position(self) -> bool:
+        """Whether a leaf's rule reads positions alone, and neither slots nor a length, as a cache needs."""
+        return self.positional
+
     def leaves(self) -> list["Pattern"]:
         return [self]
 
@@ -134,6 +142,9 @@ class Full(Pattern):
     """Every query sees every key."""
 
     positional = False
+
+    def goes_by_position(self) -> bool:
+        return True
 
 
 @immutable
@@ -219,6 +230,9 @@ class Combination(Pattern):
     def is_causal(self) -> bool:
         # The pairs that look ahead join as the patterns do.
         return not reduce(type(self).join, [not part.is_causal() for part in self.parts])
+
+    def may_see(self, query: int, start: int, stop: int) -> bool:
+        return reduce(type(self).join, [part.may_see(query, start, stop) for part in self.parts])
 
     def leaves(self) -> list[Pattern]:
         return [leaf for part in self.parts for leaf in part.leaves()]

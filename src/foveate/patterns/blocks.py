@@ -36,6 +36,12 @@ class Blocks(Table):
         edges[turn, row] = (column * self.size).clamp(max=FAR).int()
         return Ranges(edges[0::2, row_of_query], edges[1::2, row_of_query])
 
+    def may_see(self, query: int, start: int, stop: int) -> bool:
+        return bool(self.layout[..., query // self.size :, start // self.size : -(-stop // self.size)].any())
+
+    def goes_by_position(self) -> bool:
+        return self.own_planes()[0] == 1
+
     def _rows(self, queries: Tokens) -> Tensor:
         first, last, length = int(queries.position.min()), int(queries.position.max()), int(queries.length.max())
         rows, columns = self.layout.shape
@@ -91,6 +97,9 @@ class BigBird(Pattern):
     def reach(self, queries: Tokens) -> Ranges:
         blocks = self._blocks(queries.position // self.block, queries.length)
         return Ranges(*((edge * self.block).clamp(-FAR, FAR).int() for edge in (blocks.start, blocks.stop)))
+
+    def goes_by_position(self) -> bool:
+        return False
 
     def _blocks(self, row: Tensor, length: Tensor) -> Ranges:
         """The key blocks of each query block. They are hashed, not drawn, so that each document gets its own."""

@@ -53,6 +53,12 @@ class Global(Marked):
         positions, position = _positions_on(device, tuple(self.tokens)), tokens.position.contiguous()
         return torch.searchsorted(positions, position) != torch.searchsorted(positions, position, right=True)
 
+    def may_see(self, query: int, start: int, stop: int) -> bool:
+        return any(position >= query or start <= position < stop for position in self.tokens)
+
+    def goes_by_position(self) -> bool:
+        return not isinstance(self.tokens, Tensor)
+
     def own_planes(self) -> tuple[int, int]:
         return len(self.tokens) if isinstance(self.tokens, Tensor) else 1, 1
 
@@ -87,6 +93,9 @@ class Summaries(Marked):
 
     def marks(self, tokens: Tokens) -> Tensor:
         return tokens.position % self.stride >= self.stride - self.count
+
+    def may_see(self, query: int, start: int, stop: int) -> bool:
+        return start - start % self.stride + self.stride - self.count < stop
 
 
 @lru_cache(maxsize=1024)

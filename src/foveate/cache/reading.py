@@ -1,0 +1,101 @@
+"""What one layer can read during a step: the new tokens, and the pages."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveate import kernels
+from foveate.cache.pool import Pool
+from foveate.cache.seeing import mask_of
+from foveate.cache.step import Step
+from foveate.functional import merge
+from foveate.kernels.cpu.paging import read
+from foveate.kernels.paging import PAGE
+from foveate.methods.base import Call, Result
+from foveate.patterns import Mask, Pattern
+from foveate.planning import Packing
+from foveate.planning.counting import spans
+
+MOST_PAIRS = 2**24  # in one mask
+
+
+class Reading(NamedTuple):
+    """The new tokens are in the pool already, but for those that no query after the step can see."""
+
+    call: Call  # of the new tokens alone, with their key mask
+    step: Step
+    layer: int
+    pool: Pool
+
+    def softmax(self, pattern: Pattern) -> Result:
+        """Attention under a causal pattern, which sees only pages that the cache has kept."""
+        call, step = self.call, self.step
+        if not any(step.starts):
+            return call.softmax(pattern)
+        if step.is_short:
+            visits = step.visits(pattern, call.q.shape[1], call.q.device)
+            if call.work is not None:
+                call.work.append(_Pairs(visits.words, call.q.shape[1]))
+            return kernels.pager_for(call.q.device).decode(call.q, self.pool.pages, visits, call.scoring)
+        firsts, older = step.once("runs", self._runs)
+        recent = self.since(firsts)
+        if not any(older):
+            return recent.softmax(pattern)
+        return merge(recent._replace(needs_lse=True).softmax(pattern), self._attend_to_older(pattern, older))  # type: ignore[arg-type]
+
+    def since(self, firsts: list[int]) -> Call:
+        """The call with each sequence's tokens from a position on before its new ones. That starts a page, or the step."""
+        call, step, device = self.call, self.step, self.call.q.device
+        places, width, packing = step.once(("since", *firsts, device), lambda: self._layout(firsts))
+        if width == 0:
+            return call._replace(packing=packing)
+        k, v = read(self.pool.pages, places, call.q.dtype)
+        k, v = (torch.cat([old[:, :, :width], new], 2) for old, new in [(k, call.k), (v, call.v)])
+        return call._replace(k=k, v=v, packing=packing)
+
+    def _layout(self, firsts: list[int]) -> tuple[Tensor, int, Packing]:
+        step, device = self.step, self.call.q.device
+        numbers, places = step.listing(
+            [list(range(-(-x // PAGE), -(-stop // PAGE))) for x, stop in zip(firsts, step.starts)]
+        )
+        positions = (numbers[..., None] * PAGE + torch.arange(PAGE)).flatten(1)
+        real = (positions >= 0) & (positions < torch.tensor(step.starts)[:, None])
+        width = int((real.any(0) * torch.arange(1, real.shape[1] + 1)).max())
+        real = torch.cat([real[:, :width], step.positions >= 0], 1)
+        dropped = torch.tensor(firsts, device=device)[:, None] if any(firsts) else None
+        return places.to(device), width, Packing(None if real.all() else real.to(device), dropped=dropped)
+
+    def _runs(self) -> tuple[list[int], list[list[int]]]:
+        """Where each sequence's last unbroken run of pages starts, and its pages before that."""
+        firsts, older = [], []
+        for sequence, start in zip(self.step.sequences, self.step.starts):
+            number = -(-start // PAGE)
+            while number - 1 in sequence.pages:
+                number -= 1
+            firsts.append(min(number * PAGE, start))
+            older.append([held for held in sequence.pages if held < number and held * PAGE < start])
+        return firsts, older
+
+    def _attend_to_older(self, pattern: Pattern, older: list[list[int]]) -> Result:
+        """Sinks and the like. Their positions have gaps, which the planner does not know, so the rule makes a mask."""
+        call, (numbers, places) = self.call, (x.to(self.call.q.device) for x in self.step.listing(older))
+        k, v = read(self.pool.pages, places, call.q.dtype)
+        real = (numbers >= 0).repeat_interleave(PAGE, 1)
+        call = call._replace(
+            k=k, v=v, packing=Packing(real), scoring=call.scoring._replace(sink_logits=None), needs_lse=True
+        )
+        parts = []
+        for rows in spans(self.step.length, max(1, MOST_PAIRS // real.numel())):
+            mask = mask_of(pattern, call.q.shape[1], self.step.positions[:, rows].to(k.device), numbers)
+            parts.append(call._replace(q=call.q[:, :, rows]).softmax(Mask(mask)))
+        out, lse = (torch.cat(x, 2) for x in zip(*parts))
+        return out, lse
+
+
+class _Pairs(NamedTuple):
+    words: Tensor
+    heads: int
+
+    def __int__(self) -> int:
+        return int((self.words != 0).sum()) * PAGE * self.heads // self.words.shape[1]

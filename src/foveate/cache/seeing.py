@@ -1,0 +1,46 @@
+"""Which slots of which pages a step's queries see under a pattern."""
+
+import torch
+from torch import Tensor
+
+from foveate.kernels.paging import PAGE
+from foveate.patterns import Causal, Chunks, Full, Pattern, Sinks, Window
+from foveate.patterns.bands import From
+from foveate.patterns.tokens import Shape, Tokens
+
+
+def words_of(pattern: Pattern, heads: int, positions: Tensor, numbers: Tensor) -> Tensor:
+    """`(batch, heads or 1, q_len, pages)`: bit `s` says that a query sees slot `s` of a page.
+
+    Args:
+        pattern: A causal one.
+        heads: Of the queries.
+        positions: `(batch, q_len)` int32, negative for padding.
+        numbers: `(batch, pages)` int32, each page's in its sequence, and negative for none.
+    """
+    if all(map(_is_range, pattern.leaves())):
+        reach, first = pattern.reach(_tokens(positions.clamp(min=0)[:, :, None])), numbers[:, None] * PAGE
+        low, high = (-1 << (x - first).clamp_(0, PAGE).long() for x in (reach.start, reach.stop))
+        words = (low & ~high).sum(0)[:, None]
+    else:
+        seen = mask_of(pattern, heads, positions, numbers).unflatten(3, (-1, PAGE))
+        words = (seen * (1 << torch.arange(PAGE, device=seen.device))).sum(4)
+    return words * ((positions >= 0)[:, None, :, None] & (numbers >= 0)[:, None, None])
+
+
+def mask_of(pattern: Pattern, heads: int, positions: Tensor, numbers: Tensor) -> Tensor:
+    """The same as `(batch, heads or 1, q_len, pages * PAGE)` bools."""
+    slots = (numbers[..., None] * PAGE + torch.arange(PAGE, dtype=torch.int32, device=numbers.device)).flatten(1)
+    length = int(positions.max()) + 1
+    queries, keys = _tokens(positions.clamp(min=0)[:, :, None]), _tokens(slots.clamp(0, max(length - 1, 0))[:, None])
+    planes = range(pattern.planes(Shape(1, heads, 1, max(length, 1)))[1])
+    exists = (slots >= 0)[:, None] & (slots[:, None] <= positions[..., None])
+    return torch.stack([pattern.plane(0, head, slots.device).sees(queries, keys) & exists for head in planes], 1)
+
+
+def _is_range(leaf: Pattern) -> bool:
+    return isinstance(leaf, Full | Causal | Chunks | Sinks | From) or (isinstance(leaf, Window) and leaf.dilation == 1)
+
+
+def _tokens(positions: Tensor) -> Tokens:
+    return Tokens(positions, positions, positions, positions + 1)
