@@ -12,6 +12,8 @@ from oracle import dense_attention, visible
 from torch.testing import assert_close
 
 import foveate as fv
+from foveate.cache.pool import Pool
+from foveate.kernels.cpu import paging
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 STREAMING = fv.Sinks(4) | fv.Window(99, 0)
@@ -166,6 +168,50 @@ def test_it_survives_inference_mode_and_copying_and_refuses_gradients():
         found.sum().backward()
 
 
+@pytest.mark.parametrize("dtype", [None, "int8"])
+def test_a_static_step_replays_from_the_same_tensors(dtype, device, monkeypatch):
+    """On a GPU from a CUDA graph. On the CPU, the two calls that a graph would hold are made again by hand."""
+    inputs, caches = draw(330, batch=2, device=device), [fv.PagedCache(STREAMING, dtype=dtype, pages=12) for _ in "ab"]
+    for cache in caches:
+        step(cache, [cache.add(), cache.add()], [x[:, :, :180] for x in inputs])
+    expected = in_chunks(caches[0], [0, 1], [x[:, :, 180:] for x in inputs], [1] * 150)
+    token, calls = [x[:, :, 180:181].clone() for x in inputs], []
+    with cache.static_step([0, 1]), monkeypatch.context() as patch:
+        for owner, name in [(Pool, "write"), (paging, "decode")]:
+            function = getattr(owner, name)
+            patch.setattr(owner, name, lambda *x, function=function: calls.append((function, x)) or function(*x))
+        found = [cache.attend(*token)]
+    for position in range(181, 330):
+        for buffer, x in zip(token, inputs):
+            buffer.copy_(x[:, :, position : position + 1])
+        with cache.static_step([0, 1]):
+            if device == "cpu":
+                calls[1][1][2].derived.clear()
+                _, (out, _) = (function(*arguments) for function, arguments in calls)
+            else:
+                if position == 181:
+                    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                        out = cache.attend(*token)
+                graph.replay()
+        found.append(out.clone())
+    assert_close(torch.cat(found, 2), expected)
+
+
+def test_running_out_of_memory_while_growing_loses_nothing(monkeypatch):
+    inputs, cache, rearrange = draw(200), fv.PagedCache(layers=2), Pool.rearrange
+    cache.extend([sequence := cache.add()], 100)
+    for layer in range(2):
+        cache.attend(*(x[:, :, :100] for x in inputs), layer)
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        once = iter([rearrange])
+        patch.setattr(Pool, "rearrange", lambda *x: next(once)(*x))
+        cache.extend([sequence], 100)
+    cache.extend([sequence], 100)
+    for layer in range(2):
+        found = cache.attend(*(x[:, :, 100:] for x in inputs), layer)
+        assert_close(found, fv.attention(*inputs, fv.Causal())[:, :, 100:])
+
+
 @pytest.mark.parametrize(
     ("act", "message"),
     [
@@ -180,6 +226,7 @@ def test_it_survives_inference_mode_and_copying_and_refuses_gradients():
         (lambda cache: cache.attend(*draw(1)), "call extend"),
         (lambda cache: step(cache, [0], draw(1), layer=1), "no layer 1"),
         (lambda cache: step(cache, [0], draw(1, size=8)), r"holds .* \(2, 16, 16"),
+        (lambda cache: cache.static_step([0]).__enter__(), "fixed number of pages"),
         (lambda cache: cache.roll_back(0, 6), "has 5 tokens"),
     ],
 )
@@ -253,7 +300,9 @@ class Operations(RuleBasedStateMachine):
     @invariant()
     def every_page_is_counted_once_for_each_holder(self):
         held = [place for sequence in self.cache._sequences.values() for place in sequence.pages.values()]
-        assert self.cache._table.users == [held.count(place) for place in range(len(self.cache._table.users))]
+        assert self.cache._memory.table.users == [
+            held.count(place) for place in range(len(self.cache._memory.table.users))
+        ]
         assert self.cache.used_pages == len(set(held))
         assert all(self.cache.length(name) == tokens[0].shape[2] for name, tokens in self.tokens.items())
 

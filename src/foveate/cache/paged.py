@@ -1,8 +1,9 @@
 """The cache as its users see it: sequences that join, grow, fork, roll back and leave."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from foveate import engine
-from foveate.cache.decoders import Decoder, decoder_for
-from foveate.cache.pool import Pool, form_of
+from foveate.cache.decoders import Decoder, PatternDecoder, decoder_for
+from foveate.cache.memory import Memory
+from foveate.cache.pool import Pool
 from foveate.cache.reading import Reading
-from foveate.cache.step import Step
-from foveate.cache.table import PoolFull, Sequence, Table
+from foveate.cache.step import Buffers, Step
+from foveate.cache.table import Sequence, pages_for
 from foveate.engine.arguments import LONGEST, checked_inputs, checked_scoring
 from foveate.engine.passes import with_dense_features
 from foveate.kernels.paging import MOST_QUERIES, PAGE
@@ -60,12 +62,11 @@ class PagedCache:
             )
         if dtype is not None and (dtype := DTYPES.get(name := str(dtype).removeprefix("torch."))) is None:
             raise ValueError(f"a cache's dtype must be one of {', '.join(DTYPES)}, not {name!r}")
-        self._dtype, self._is_fixed = dtype, pages is not None
+        self._memory = Memory(None if pages is None else whole_number(pages, "pages", 1), dtype)
         # The kernels read a short step's own tokens from their pages, so those must all be kept.
         self.margin = max(whole_number(margin, "margin", 0), MOST_QUERIES)
-        self._table = Table(0 if pages is None else whole_number(pages, "pages", 1))
         self._sequences: dict[int, Sequence] = {}
-        self._pools: dict[int, Pool] = {}
+        self._buffers: dict[tuple[int, int], Buffers] = {}
         self._step: Step | None = None
         self._next_name = 0
 
@@ -76,11 +77,11 @@ class PagedCache:
             x for x in tree_leaves([sequence.states for sequence in self._sequences.values()]) if torch.is_tensor(x)
         ]
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in states}
-        return sum(pool.nbytes for pool in self._pools.values()) + sum(storages.values())
+        return sum(pool.nbytes for pool in self._memory.pools.values()) + sum(storages.values())
 
     @property
     def used_pages(self) -> int:
-        return len(self._table.taken) - self._table.free
+        return self._memory.table.used
 
     def length(self, sequence: int) -> int:
         """The real tokens that a sequence has seen, kept or not."""
@@ -94,20 +95,20 @@ class PagedCache:
         """Start a copy of a sequence. They share their pages, until one writes to a page."""
         self._abandon_step()
         source = self._find(sequence)
-        self._table.share(source.pages.values())
+        self._memory.table.share(source.pages.values())
         return self._name(replace(source, pages=dict(source.pages), states=dict(source.states)))
 
     def free(self, sequence: int) -> None:
         self._abandon_step()
-        self._table.release(found := self._find(sequence), found.pages)
+        self._memory.table.release(found := self._find(sequence), found.pages)
         del self._sequences[sequence]
 
     def roll_back(self, sequence: int, tokens: int) -> None:
         """Forget a sequence's last tokens. If the tokens before them need what has been evicted, this raises."""
         self._abandon_step()
         found, length = self._find(sequence), self.check_roll_back(sequence, tokens)
-        self._table.release(found, [number for number in found.pages if number * PAGE >= length])
         found.length, found.states = length, found.states if length else {}
+        self._cut(found)
 
     def check_roll_back(self, sequence: int, tokens: int) -> int:
         """The length that `roll_back` would leave, or its error."""
@@ -115,7 +116,7 @@ class PagedCache:
         if (length := found.length - whole_number(tokens, "tokens", 0)) < 0:
             raise ValueError(f"sequence {sequence} has {found.length} tokens, so it cannot roll back {tokens}")
         # Nothing within the margin has gone, unless an earlier roll back has used that up.
-        is_whole = not self._needed((x for x in range(-(-length // PAGE)) if x not in found.pages), length)
+        is_whole = not self._needed((x for x in range(pages_for(length)) if x not in found.pages), length)
         if length and not (is_whole and all(x.can_return_to(found, n, length) for n, x in enumerate(self._decoders))):
             raise ValueError(
                 f"sequence {sequence} cannot roll back {tokens} tokens, since position {length} needs tokens that have "
@@ -134,22 +135,35 @@ class PagedCache:
         found, (length, real) = [self._find(name) for name in sequences], _checked_tokens(tokens)
         if not found or len(set(found)) < len(found) or (real is not None and len(real) != len(found)):
             raise ValueError("a step takes one or more different sequences, and a row of its mask for each")
-        stops = [
-            x.length + count for x, count in zip(found, [length] * len(found) if real is None else real.sum(1).tolist())
-        ]
-        if max(stops) > LONGEST:
-            raise ValueError(f"a sequence may have {LONGEST:,} tokens, not {max(stops):,}")
-        # A page that is needed now was needed before, so only the new ones can be missing.
-        opened = [
-            self._needed(range(-(-x.length // PAGE), -(-stop // PAGE)), stop - self.margin)
-            for x, stop in zip(found, stops)
-        ]
-        sharers = self._sharers([x for x, stop in zip(found, stops) if x.length < stop])
-        self._make_room({x: len(numbers) + (x in sharers) for x, numbers in zip(found, opened)})
-        self._copy_last_pages(sharers)
-        for sequence, numbers in zip(found, opened):
-            self._table.give(sequence, numbers)
-        self._step = Step(found, length, None if real is None or real.all() else real, opened)
+        step = Step(found, length, None if real is None or real.all() else real, self.margin)
+        opened = {}
+        for sequence, count in zip(found, step.counts):
+            if (stop := sequence.length + count) > LONGEST:
+                raise ValueError(f"a sequence may have {LONGEST:,} tokens, not {stop:,}")
+            if count:
+                # A page that is needed now was needed before, so only the new ones can be missing.
+                opened[sequence] = self._needed(range(pages_for(sequence.length), pages_for(stop)), stop - self.margin)
+        self._memory.prepare(opened, self._spares)
+        self._step = step
+
+    @contextmanager
+    def static_step(self, sequences: Iterable[int], tokens: int = 1) -> Iterator[None]:
+        """A step whose indices lie where those of the last such step did, for a CUDA graph to replay.
+
+        Run the layers once within one, to warm up. Within the next, capture them and replay, and from then on replay.
+        The step counts when the block ends without an error. It takes patterns, a fixed pool, and up to 16 tokens.
+        """
+        if not self._memory.is_fixed or not all(type(one) is PatternDecoder for one in self._decoders):
+            raise ValueError("a static step needs a cache with a fixed number of pages, whose methods are patterns")
+        if whole_number(tokens, "a step's tokens", 1) > MOST_QUERIES:
+            raise ValueError(f"a static step takes up to {MOST_QUERIES} tokens, not {tokens}")
+        self.extend(sequences, tokens)
+        step = self._step
+        assert step is not None
+        step.make_static(self._buffers.setdefault((len(step.sequences), tokens), {}), len(self._memory.table.taken))
+        yield
+        if self._step is step:
+            self._finish_step(step)
 
     def attend(
         self,
@@ -177,7 +191,7 @@ class PagedCache:
             own = call._replace(q=q, k=k, v=v, packing=Packing(step.key_mask(q.device)))
             out, _ = self._decoders[layer].attend(Reading(own, step, layer, pool))
         step.done.add(layer)
-        if len(step.done) == len(self._decoders):
+        if len(step.done) == len(self._decoders) and not step.is_static:
             self._finish_step(step)
         return _NoGradient.apply(out, q, k, v) if engine.needs_gradients(q, k, v, call.scoring) else out
 
@@ -190,82 +204,51 @@ class PagedCache:
                 f"the step has {step.length} tokens for each of {len(step.sequences)} sequences, "
                 f"but q is {tuple(call.q.shape)} and k {tuple(call.k.shape)}"
             )
-        if layer not in self._pools:
-            self._pools[layer] = Pool(len(self._table.taken), call.k, call.v, self._dtype)
-        if (found := form_of(call.k, call.v)) != (held := self._pools[layer].form):
-            raise ValueError(f"layer {layer} holds (key heads, size, value size, dtype, device) {held}, not {found}")
-        return step, self._pools[layer]
+        return step, self._memory.pool(layer, call.k, call.v)
 
     def _finish_step(self, step: Step) -> None:
         self._step, has_evicted = None, False
         for sequence, count, states in zip(step.sequences, step.counts, step.states):
-            has_new_page = -(-sequence.length // PAGE) < -(-(sequence.length + count) // PAGE)
+            has_new_page = pages_for(sequence.length) < pages_for(sequence.length + count)
             sequence.length += count
             sequence.states.update(states)
             # Only a new page needs the room, so the others are looked at once in a page.
             if has_new_page:
                 kept = set(self._needed(sequence.pages, sequence.length - self.margin))
-                self._table.release(sequence, sequence.pages.keys() - kept)
+                self._memory.table.release(sequence, sequence.pages.keys() - kept)
                 has_evicted |= len(kept) * PAGE < sequence.length
-        if not self._is_fixed and (
-            (has_evicted and not step.is_short) or self._table.free > self.used_pages + 2 * len(self._sequences)
-        ):
-            self._repack({})
+        table = self._memory.table
+        is_loose = (has_evicted and not step.is_short) or table.free > table.used + 2 * len(self._sequences)
+        if is_loose and not self._memory.is_fixed:
+            self._memory.repack(self._spares())
 
     def _abandon_step(self) -> None:
         if self._step is not None:
-            for sequence, numbers in zip(self._step.sequences, self._step.opened):
-                self._table.release(sequence, numbers)
+            for sequence in self._step.sequences:
+                self._cut(sequence)
             self._step = None
+
+    def _cut(self, sequence: Sequence) -> None:
+        """Release the pages past its end."""
+        past = takewhile(lambda number: number * PAGE >= sequence.length, reversed(sequence.pages))
+        self._memory.table.release(sequence, past)
 
     def _needed(self, numbers: Iterable[int], query: int) -> list[int]:
         """Those of a sequence's pages that matter from a position on."""
         decoders, query = list(dict.fromkeys(self._decoders)), max(query, 0)
         return [x for x in numbers if any(one.needs(query, x * PAGE, (x + 1) * PAGE) for one in decoders)]
 
-    def _sharers(self, writers: list[Sequence]) -> list[Sequence]:
-        """Those that must copy their last page before they write to it. Of all that hold a page, one may keep it."""
-        leaving, sharers = Counter[int](), []
-        for sequence in writers:
-            place = sequence.pages.get(sequence.length // PAGE)
-            if place is not None and self._table.users[place] - leaving[place] > 1:
-                leaving[place] += 1
-                sharers.append(sequence)
-        return sharers
-
-    def _copy_last_pages(self, sharers: list[Sequence]) -> None:
-        sources, targets = [], []
-        for sequence in sharers:
-            number = sequence.length // PAGE
-            sources.append(sequence.pages[number])
-            self._table.release(sequence, [number])
-            self._table.give(sequence, [number])
-            targets.append(sequence.pages[number])
-        for pool in self._pools.values() if sharers else ():
-            pool.copy(sources, targets)
-
-    def _make_room(self, wanted: dict[Sequence, int]) -> None:
-        if (needed := sum(wanted.values())) and needed > (free := self._table.free):
-            if self._is_fixed:
-                raise PoolFull(
-                    f"the step needs {needed} more pages of {PAGE} tokens, but {free} of the pool's "
-                    f"{len(self._table.taken)} are free: free a sequence, or make the cache with more pages"
-                )
-            self._repack(wanted)
-
-    def _repack(self, wanted: dict[Sequence, int]) -> None:
-        """Give each sequence what it wants, and room for the most that it holds while it opens another page.
+    def _spares(self) -> dict[Sequence, int]:
+        """Room for the most that each sequence holds while it opens another page.
 
         So a window never moves again, and dense attention copies its pages once in a page of steps.
         """
-        room = {}
+        spares = {}
         for sequence in self._sequences.values():
-            opening = (sequence.length - 1) // PAGE
-            most = len(self._needed(range(opening + 1), opening * PAGE + 1 - self.margin)) + 1
-            room[sequence] = max(most - len(sequence.pages), wanted.get(sequence, 0), 1)
-        sources = self._table.repack(room)
-        for pool in self._pools.values():
-            pool.rearrange(sources)
+            last = (sequence.length - 1) // PAGE
+            most = len(self._needed(range(last + 1), last * PAGE + 1 - self.margin)) + 1
+            spares[sequence] = max(most - len(sequence.pages), 1)
+        return spares
 
     def _name(self, sequence: Sequence) -> int:
         self._sequences[self._next_name] = sequence

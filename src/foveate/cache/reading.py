@@ -1,6 +1,6 @@
 """What one layer can read during a step: the new tokens, and the pages."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     def softmax(self, pattern: Pattern) -> Result:
         """Attention under a causal pattern, which sees only pages that the cache has kept."""
         call, step = self.call, self.step
-        if not any(step.starts):
+        if not any(step.starts) and not step.is_static:
             return call.softmax(pattern)
         if step.is_short:
             visits = step.visits(pattern, call.q.shape[1], call.q.device)
@@ -42,7 +42,8 @@ class Reading(NamedTuple):
         recent = self.since(firsts)
         if not any(older):
             return recent.softmax(pattern)
-        return merge(recent._replace(needs_lse=True).softmax(pattern), self._attend_to_older(pattern, older))  # type: ignore[arg-type]
+        parts: list[Any] = [recent._replace(needs_lse=True).softmax(pattern), self._attend_to_older(pattern, older)]
+        return merge(*parts)
 
     def since(self, firsts: list[int]) -> Call:
         """The call with each sequence's tokens from a position on before its new ones. That starts a page, or the step."""

@@ -13,6 +13,8 @@ from foveate.kernels.paging import MOST_QUERIES, PAGE, Visits
 from foveate.patterns import Pattern
 
 Found = TypeVar("Found")
+Indices = TypeVar("Indices", Writes, Visits)
+Buffers = dict[tuple[Any, ...], Any]  # the indices of static steps, by the arguments that made them
 
 
 class Listing(NamedTuple):
@@ -25,8 +27,8 @@ class Listing(NamedTuple):
 class Step:
     """Its sequences have their new pages already, but keep their old lengths and states until every layer has run."""
 
-    def __init__(self, sequences: list[Sequence], length: int, real: Tensor | None, opened: list[list[int]]) -> None:
-        self.sequences, self.length, self.real, self.opened = sequences, length, real, opened
+    def __init__(self, sequences: list[Sequence], length: int, real: Tensor | None, margin: int) -> None:
+        self.sequences, self.length, self.real, self.margin = sequences, length, real, margin
         self.starts = [sequence.length for sequence in sequences]
         self.counts = [length] * len(sequences) if real is None else real.sum(1).tolist()
         offsets = torch.arange(length, dtype=torch.int32) if real is None else real.cumsum(1, dtype=torch.int32) - 1
@@ -35,6 +37,18 @@ class Step:
         self.states: list[dict[Any, Any]] = [{} for _ in sequences]  # what changes in each sequence's
         self.done: set[int] = set()  # layers
         self.shared: dict[Hashable, Any] = {}
+        self._buffers: Buffers | None = None
+        self._width = 0  # of a static step's visits
+
+    @property
+    def is_static(self) -> bool:
+        return self._buffers is not None
+
+    def make_static(self, buffers: Buffers, pages: int) -> None:
+        """Put its indices in these, since a replayed graph reads them there and runs none of this code."""
+        self._buffers, self._width = buffers, pages
+        for name, *arguments in buffers:
+            getattr(self, name)(*arguments)
 
     @property
     def is_short(self) -> bool:
@@ -51,36 +65,58 @@ class Step:
         return self.once(("key_mask", device), lambda: None if self.real is None else self.real.to(device))
 
     def writes(self, device: torch.device) -> Writes:
-        return self.once(
-            ("writes", device), lambda: Writes._make(x if x is None else x.to(device) for x in self._writes())
-        )
+        return self._on_device(("writes", device), self._writes)
 
     def visits(self, pattern: Pattern, heads: int, device: torch.device) -> Visits:
         def make() -> Visits:
             numbers, places = self.listing([list(sequence.pages) for sequence in self.sequences])
-            return Visits(places[:, None].to(device), words_of(pattern, heads, self.positions, numbers).to(device), {})
+            return Visits(places[:, None], words_of(pattern, heads, self.positions, numbers), {})
 
-        return self.once(("visits", pattern, heads, device), make)
+        return self._on_device(("visits", pattern, heads, device), make)
 
     def listing(self, numbers: list[list[int]]) -> Listing:
         """Of these pages of each sequence. It has at least one column."""
-        width = max(1, *map(len, numbers))
+        width = max(1, self._width, *map(len, numbers))
         places = [list(map(sequence.pages.__getitem__, own)) for sequence, own in zip(self.sequences, numbers)]
         return Listing._make(
             torch.tensor([[fill] * (width - len(row)) + row for row in rows], dtype=torch.int32)
             for rows, fill in [(numbers, -1), (places, 0)]
         )
 
+    def _on_device(self, key: tuple[Any, ...], make: Callable[[], Indices]) -> Indices:
+        if key not in self.shared:
+            made = make()
+            held = [None] * len(made) if self._buffers is None else self._buffers.get(key, [None] * len(made))
+            self.shared[key] = made._make(_moved(*pair, key[-1]) for pair in zip(made, held))
+            if self._buffers is not None:
+                self._buffers[key] = self.shared[key]
+        return self.shared[key]
+
     def _writes(self) -> Writes:
         pages, latest = [], []
-        for sequence, start, opened in zip(self.sequences, self.starts, self.opened):
-            numbers, is_new = range(start // PAGE, start // PAGE + self.length // PAGE + 2), set(opened)
-            pages.append([(sequence.pages.get(number, -1), number in is_new) for number in numbers])
+        for sequence, start in zip(self.sequences, self.starts):
+            numbers = range(start // PAGE, start // PAGE + self.length // PAGE + 2)
+            pages.append([(sequence.pages.get(number, -1), number * PAGE >= start) for number in numbers])
             latest.append(sequence.pages.get((start - 1) // PAGE, -1))
         columns = (self.positions // PAGE - torch.tensor(self.starts)[:, None] // PAGE).clamp_(min=0)
         places, opens = torch.tensor(pages).take_along_dim(columns[..., None], 1).flatten(0, 1).unbind(1)
         slots, kept = places * PAGE + self.positions.flatten() % PAGE, (places >= 0) & (self.positions.flatten() >= 0)
         tokens = None if kept.all() else kept.nonzero()[:, 0]
+        if self.is_static and tokens is not None:
+            raise ValueError("a static step keeps all of its tokens, but this cache's pattern never sees some of them")
         return Writes(
             tokens, *(x.contiguous() if tokens is None else x[tokens] for x in (slots, opens)), torch.tensor(latest)
         )
+
+
+def _moved(x: Any, buffer: Tensor | None, device: torch.device) -> Any:
+    """A field of a step's indices, on its device. The copy does not wait for the kernels that are queued there."""
+    if not isinstance(x, Tensor):
+        return x
+    is_pinned = device.type == "cuda"
+    x = x.pin_memory() if is_pinned else x
+    if buffer is None:
+        return x.to(device, non_blocking=is_pinned)
+    with torch.inference_mode():  # in which the buffer may have been made
+        buffer.copy_(x, is_pinned)
+    return buffer

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from foveate.kernels.paging import PAGE
+
 
 class PoolFull(RuntimeError):
     """A step needs more pages than a cache of fixed size has free. Every sequence is as it was."""
@@ -18,6 +20,10 @@ class Sequence:
     cursor: int = -1  # the best place for its next page
 
 
+def pages_for(length: int) -> int:
+    return -(-length // PAGE)
+
+
 class Table:
     """Pages that follow each other in a sequence do so in the pool where they can, so that a CPU reads them as one."""
 
@@ -29,6 +35,10 @@ class Table:
     def free(self) -> int:
         return self.taken.count(0)
 
+    @property
+    def used(self) -> int:
+        return self.taken.count(1)
+
     def share(self, places: Iterable[int]) -> None:
         for place in places:
             self.users[place] += 1
@@ -39,12 +49,15 @@ class Table:
             self.users[place] -= 1
             self.taken[place] = self.users[place] > 0
 
-    def give(self, sequence: Sequence, numbers: list[int]) -> None:
-        for done, number in enumerate(numbers):
+    def take(self, sequence: Sequence, count: int) -> list[int]:
+        """Free places for a sequence's next pages."""
+        places = []
+        for left in range(count, 0, -1):
             if not 0 <= sequence.cursor < len(self.taken) or self.taken[sequence.cursor]:
-                sequence.cursor = self._room_for(len(numbers) - done)
-            sequence.pages[number] = place = sequence.cursor
+                sequence.cursor = self._room_for(left)
+            places.append(place := sequence.cursor)
             self.users[place], self.taken[place], sequence.cursor = 1, True, place + 1
+        return places
 
     def repack(self, room: dict[Sequence, int]) -> list[int]:
         """Lay out all sequences, each with so many free pages after it. Gives each new place's old one, or -1."""
