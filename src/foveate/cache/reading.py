@@ -46,7 +46,7 @@ class Reading(NamedTuple):
         return merge(*parts)
 
     def since(self, firsts: list[int]) -> Call:
-        """The call with each sequence's tokens from a position on before its new ones. That starts a page, or the step."""
+        """The call with each sequence's earlier tokens too, from a position that starts a page or the step."""
         call, step, device = self.call, self.step, self.call.q.device
         places, width, packing = step.once(("since", *firsts, device), lambda: self._layout(firsts))
         if width == 0:
