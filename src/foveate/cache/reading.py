@@ -11,7 +11,7 @@ from foveate.cache.seeing import mask_of
 from foveate.cache.step import Step
 from foveate.functional import merge
 from foveate.kernels.cpu.paging import read
-from foveate.kernels.paging import PAGE
+from foveate.kernels.paging import PAGE, Visits
 from foveate.methods.base import Call, Result
 from foveate.patterns import Mask, Pattern
 from foveate.planning import Packing
@@ -34,16 +34,20 @@ class Reading(NamedTuple):
         if not any(step.starts) and not step.is_static:
             return call.softmax(pattern)
         if step.is_short:
-            visits = step.visits(pattern, call.q.shape[1], call.q.device)
-            if call.work is not None:
-                call.work.append(_Pairs(visits.words, call.q.shape[1]))
-            return kernels.pager_for(call.q.device).decode(call.q, self.pool.pages, visits, call.scoring)
+            return self.visit(step.visits(pattern, call.q.shape[1], call.q.device))
         firsts, older = step.once("runs", self._runs)
         recent = self.since(firsts)
         if not any(older):
             return recent.softmax(pattern)
         parts: list[Any] = [recent._replace(needs_lse=True).softmax(pattern), self._attend_to_older(pattern, older)]
         return merge(*parts)
+
+    def visit(self, visits: Visits) -> tuple[Tensor, Tensor]:
+        """A short step's attention to these slots of pages, where they lie."""
+        call = self.call
+        if call.work is not None:
+            call.work.append(_Pairs(visits.words, call.q.shape[1]))
+        return kernels.pager_for(call.q.device).decode(call.q, self.pool.pages, visits, call.scoring)
 
     def since(self, firsts: list[int]) -> Call:
         """The call with each sequence's earlier tokens too, from a position that starts a page or the step."""

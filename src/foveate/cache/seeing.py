@@ -19,17 +19,26 @@ def words_of(pattern: Pattern, heads: int, positions: Tensor, numbers: Tensor) -
         numbers: `(batch, pages)` int32, each page's in its sequence, and negative for none.
     """
     if all(map(_is_range, pattern.leaves())):
-        reach, first = pattern.reach(_tokens(positions.clamp(min=0)[:, :, None])), numbers[:, None] * PAGE
-        low, high = (-1 << (x - first).clamp_(0, PAGE).long() for x in (reach.start, reach.stop))
-        words = (low & ~high).sum(0)[:, None]
+        reach = pattern.reach(_tokens(positions.clamp(min=0)[:, :, None]))
+        words = words_between(reach.start, reach.stop, numbers[:, None])[:, None]
     else:
-        seen = mask_of(pattern, heads, positions, numbers).unflatten(3, (-1, PAGE))
-        words = (seen * (1 << torch.arange(PAGE, device=seen.device))).sum(4)
+        words = packed(mask_of(pattern, heads, positions, numbers))
     return words * ((positions >= 0)[:, None, :, None] & (numbers >= 0)[:, None, None])
 
 
+def words_between(starts: Tensor, stops: Tensor, numbers: Tensor) -> Tensor:
+    """For the disjoint ranges of positions along the first axis."""
+    low, high = (-1 << (x - numbers * PAGE).clamp_(0, PAGE).long() for x in (starts, stops))
+    return (low & ~high).sum(0)
+
+
+def packed(seen: Tensor) -> Tensor:
+    """From bools along the last axis to words."""
+    return (seen.unflatten(-1, (-1, PAGE)) * (1 << torch.arange(PAGE, device=seen.device))).sum(-1)
+
+
 def mask_of(pattern: Pattern, heads: int, positions: Tensor, numbers: Tensor) -> Tensor:
-    """The same as `(batch, heads or 1, q_len, pages * PAGE)` bools."""
+    """What `words_of` gives, as `(batch, heads or 1, q_len, pages * PAGE)` bools."""
     slots = (numbers[..., None] * PAGE + torch.arange(PAGE, dtype=torch.int32, device=numbers.device)).flatten(1)
     length = int(positions.max()) + 1
     queries, keys = _tokens(positions.clamp(min=0)[:, :, None]), _tokens(slots.clamp(0, max(length - 1, 0))[:, None])
