@@ -65,8 +65,8 @@ def compilations():
         yield found
 
 
-def disassemble(kernel):
-    """The bytes that a thread spills, and the instructions of the innermost loop that takes exponentials."""
+def disassemble(kernel, instruction="MUFU.EX2"):
+    """The bytes that a thread spills, and the instructions of the innermost loop that has `instruction`."""
     from triton import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -76,7 +76,7 @@ def disassemble(kernel):
         listing = subprocess.check_output([knobs.nvidia.nvdisasm.path, "--print-code", file.name], text=True)
     labels = {match[1]: match.end() for match in re.finditer(r"(\.L_x_\d+):", listing)}
     loops = [listing[labels[match[1]] : match.start()] for match in re.finditer(r"BRA .*(\.L_x_\d+)", listing)]
-    return int(re.search(r"STACK:(\d+)", usage)[1]), min((loop for loop in loops if "MUFU.EX2" in loop), key=len)
+    return int(re.search(r"STACK:(\d+)", usage)[1]), min((loop for loop in loops if instruction in loop), key=len)
 
 
 def interpreted(test):

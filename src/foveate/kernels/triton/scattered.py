@@ -24,6 +24,16 @@ def fetch(addresses: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fetch_byte(addresses: tl.tensor) -> tl.tensor:
+    """Likewise, as int32: PTX has no registers of one byte."""
+    if INTERPRETS:
+        values = tl.load(addresses).to(tl.int32)
+    else:
+        values = tl.inline_asm_elementwise(_load(8), _load_registers(32), [addresses], tl.int32, is_pure=True, pack=1)
+    return values
+
+
+@triton.jit
 def add(addresses: tl.tensor, terms: tl.tensor, TILING: tl.constexpr) -> None:
     """Add float32 or int64 `terms` atomically. The address of a zero is not touched, and may be any."""
     # With fewer than 16 rows for each warp, several threads may hold a term. Only Triton's own atomic adds it once.

@@ -62,7 +62,7 @@ def logits_of(products: tl.tensor, score: Score, bias: Bias, lookup: Lookup) -> 
     """The logits for products `q·k`, a level in base 2 that is added to all their scores, and the cap's slope."""
     logits, slope = products, 1.0
     if score.cap_scale is not None:
-        logits = _tanh(products * score.cap_scale)
+        logits = tanh(products * score.cap_scale)
         slope = 1.0 - logits * logits
     if score.plain_scale is not None:
         logits *= score.plain_scale
@@ -107,7 +107,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     # Near zero the quotient cancels, and a large cap would magnify that. The series is exact to float32 there.
     square = x * x
     series = x * (1.0 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))

@@ -145,8 +145,8 @@ def _walk_range(
         if route.columns is not None:
             columns = tl.load(route.columns + sequence * route.columns_stride + columns)
         is_partial = (left < shared_first) | (left + WIDTH > shared_end)
-        low, high = _word(start - left, stop - left), _word(start - left - 32, stop - left - 32)
-        visible = _unpack(low, high, tl.arange(0, WIDTH))
+        low, high = word(start - left, stop - left), word(start - left - 32, stop - left - 32)
+        visible = unpack(low, high, tl.arange(0, WIDTH))
         state = STEP(state, context, Visit(head + step % HEADS, columns, is_partial, visible), TILING)
     return state
 
@@ -169,20 +169,20 @@ def _walk_list(
         # A full visit loads a mask too, and ignores it: a load inside the branch would not be pipelined.
         mask = route.bits + (first_mask + tl.maximum(visit - first_partial, 0)).to(tl.int64) * 2 * TILE
         words = mask + top % TILE + tl.arange(0, TILING.height)
-        visible = _unpack(tl.load(words), tl.load(words + TILE), lanes)
+        visible = unpack(tl.load(words), tl.load(words + TILE), lanes)
         state = STEP(state, context, Visit(head, columns, is_partial, visible), TILING)
     return state
 
 
 @triton.jit
-def _word(start: tl.tensor, stop: tl.tensor) -> tl.tensor:
+def word(start: tl.tensor, stop: tl.tensor) -> tl.tensor:
     """Those of 32 bits that lie in a range. Testing a bit takes half the instructions of testing two bounds."""
     start, stop = tl.minimum(tl.maximum(start, 0), 32), tl.minimum(tl.maximum(stop, 0), 32)
     return ((1 << stop.to(tl.int64)) - (1 << start.to(tl.int64))).to(tl.int32)
 
 
 @triton.jit
-def _unpack(low: tl.tensor, high: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+def unpack(low: tl.tensor, high: tl.tensor, lanes: tl.tensor) -> tl.tensor:
     """`(rows, lanes)`: whether each bit of a row's two words is set."""
     return tl.where(lanes[None, :] < 32, low[:, None], high[:, None]) & (1 << (lanes[None, :] & 31)) != 0
 
