@@ -4,7 +4,6 @@ It prints the tables of docs/adaptive.md and draws its plot. No stretch of text 
 """
 
 import inspect
-import mailbox
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -15,7 +14,7 @@ from foveate.analysis import Comparison, Row, compare
 
 PLOT = Path(__file__).parent.parent / "docs" / "adaptive.png"
 # For each length, the default tolerance and one for a density of about 1/8; at the longer also one for 1/16.
-TOLERANCES = {4096: [0.02, 0.35], 8192: [0.002, 0.02, 0.08, 0.9]}
+TOLERANCES = {4096: [0.02, 2.5], 8192: [0.02, 0.25, 12]}
 WINDOWS = {4096: [224], 8192: [1024, 480, 208]}
 COLOURS = {"Adaptive": "#2a6fb0", "Sinks and a window": "#d1741f"}
 
@@ -61,9 +60,9 @@ def plot(comparisons: dict[str, Comparison]) -> None:
 
 def main(novel: Path) -> None:
     texts = {
-        "Prose": novel.read_text(encoding="utf-8-sig")[180000:],
-        "Code": inspect.getsource(mailbox),
-        "Manual": "\n".join(topics.values())[300000:],
+        "Prose": novel.read_text(encoding="utf-8-sig")[120000:],
+        "Code": inspect.getsource(inspect),
+        "Manual": "\n".join(topics.values())[200000:],
     }
     for tokens in TOLERANCES:
         comparisons = {name: measure(text, tokens) for name, text in texts.items()}
@@ -73,7 +72,7 @@ def main(novel: Path) -> None:
                 print(line("" if number else name, row, comparison.results[0]), flush=True)
     plot(comparisons)
 
-    methods = ["Full()", "Adaptive(causal=False)", "Adaptive(0.35, causal=False)", "longformer(1024, [0])"]
+    methods = ["Full()", "Adaptive(causal=False)", "Adaptive(0.25, causal=False)", "longformer(1024, [0])"]
     encoder = compare("answerdotai/ModernBERT-base", methods, text=texts["Prose"], tokens=8192)
     print("\nModernBERT-base")
     for row in encoder.results:

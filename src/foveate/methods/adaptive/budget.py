@@ -11,7 +11,7 @@ from foveate.planning import TILE
 
 BANDS = 8  # of a span; the tiles of a band and head take the same levels
 POOLED = 0.4  # rare rows cause most of the error and a band has few probes, so it also heeds the rest of its head
-CAUTION = 2  # sums of squares take dropped values as independent, and repeated tokens are not
+CAUTION = 8  # probes miss rare rows, and dropped values are not independent. Set by recall at the default tolerance.
 LEAST_KEPT = 0.1  # of a probe's weight, as the remainder makes up for some of what is dropped
 
 
