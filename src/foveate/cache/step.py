@@ -87,7 +87,7 @@ class Step:
         if key not in self.shared:
             made = make()
             held = [None] * len(made) if self._buffers is None else self._buffers.get(key, [None] * len(made))
-            self.shared[key] = made._make(_moved(*pair, key[-1]) for pair in zip(made, held))
+            self.shared[key] = type(made)(*(_moved(*pair, key[-1]) for pair in zip(made, held)))
             if self._buffers is not None:
                 self._buffers[key] = self.shared[key]
         return self.shared[key]
@@ -104,9 +104,8 @@ class Step:
         tokens = None if kept.all() else kept.nonzero()[:, 0]
         if self.is_static and tokens is not None:
             raise ValueError("a static step keeps all of its tokens, but this cache's pattern never sees some of them")
-        return Writes(
-            tokens, *(x.contiguous() if tokens is None else x[tokens] for x in (slots, opens)), torch.tensor(latest)
-        )
+        slots, opens = (x.contiguous() if tokens is None else x[tokens] for x in (slots, opens))
+        return Writes(tokens, slots, opens, torch.tensor(latest))
 
 
 def _moved(x: Any, buffer: Tensor | None, device: torch.device) -> Any:

@@ -9,9 +9,8 @@ from foveate.planning.plan import TILE, ListedPass, Pass, RangePass
 
 def count_pairs(passes: list[Pass], rows: int, columns: int) -> Tensor:
     """`(batch or 1, heads or 1, rows, columns)` uint8: how often the passes visit each pair, which is never twice."""
-    counts = [
-        _of_ranges(one, columns) if isinstance(one, RangePass) else _of_lists(one, rows, columns) for one in passes
-    ]
+    counts = [_of_ranges(one, columns) for one in passes if isinstance(one, RangePass)]
+    counts += [_of_lists(one, rows, columns) for one in passes if isinstance(one, ListedPass)]
     return sum(counts[1:], counts[0])
 
 

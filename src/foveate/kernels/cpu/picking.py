@@ -20,7 +20,7 @@ BINS = 8  # for each level, so that a sum need not wait for the one before
 
 
 class Block(NamedTuple):
-    index: tuple[int, slice, slice]  # its sequence, heads and tiles
+    at: tuple[int, slice, slice]  # its sequence, heads and tiles
     first: int  # the slot of its first column
     levels: Tensor  # (heads, tiles, columns) uint8, with `LEVELS` for none
 

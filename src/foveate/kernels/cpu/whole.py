@@ -9,7 +9,7 @@ from foveate.kernels.cpu import fused
 from foveate.kernels.cpu.biases import TileBias
 from foveate.kernels.cpu.steps import Masks, Step
 from foveate.kernels.cpu.tiles import Lattice
-from foveate.planning import Plan, RangePass, Shape
+from foveate.planning import ListedPass, Plan, RangePass, Shape
 from foveate.planning.dense import count_pairs
 
 SMALL = 160 * 160  # pairs of one head,
@@ -56,7 +56,7 @@ class Whole(NamedTuple):
 def _is_small(plan: Plan) -> bool:
     batch, heads, q_len, kv_len = plan.shape
     if max(q_len, 32) * kv_len <= max(SMALL, SMALL_IN_ALL // max(batch * heads, 8)):
-        planes = (len(x.bounds) if isinstance(x, RangePass) else x.spans.shape[:2].numel() for x in plan.passes)
+        planes = (x.spans.shape[:2].numel() if isinstance(x, ListedPass) else len(x.bounds) for x in plan.passes)
         return q_len == 1 or max(planes) * q_len * kv_len <= LARGEST_MASK
     if q_len > 1:
         return False

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from foveate import engine, kernels
 from foveate.kernels.picking import Keys, Picks, Tiles
 from foveate.kernels.scoring import Scoring
+from foveate.kernels.tensors import empty_like
 from foveate.methods.adaptive.budget import Budget, widths_for
 from foveate.methods.adaptive.remainder import add_remainder, sees_all_others, stride_for
 from foveate.methods.adaptive.rows import Rows, by_tile
@@ -44,14 +45,17 @@ def attend(call: Call, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
     price = (rows.pairs > 0).sum(1).to(stakes.dtype) * settings.tolerance / rows.pairs.sum(1).clamp(min=1)
 
     most = max(1, min(SPAN // TILE, MOST_LEVELS // (batch * heads * kv_len))) * TILE
-    results = []
+    out, lse, pairs = empty_like(q, v.shape[3], q.dtype), stakes.new_empty(q.shape[:3]), []
     for span in spans(q_len, most, TILE):
         ends_early = settings.causal and call.packing.query_documents is None
         seen = slice(max(1, span.stop + kv_len - q_len) if ends_early else kv_len)
         part = q[:, :, span], keys.part(seen), v[:, :, seen], rows.part(span)
-        results.append(_attend_span(*part, call.scoring, price.expand(batch), settings.max_density))
-    outs, lses, pairs = zip(*results)
-    return results[0] if len(results) == 1 else (torch.cat(outs, 2), torch.cat(lses, 2), torch.stack(pairs).sum())
+        result = _attend_span(*part, call.scoring, price.expand(batch), settings.max_density)
+        if q_len <= most:
+            return result
+        out[:, :, span], lse[:, :, span] = result[:2]
+        pairs.append(result[2])
+    return out, lse, torch.stack(pairs).sum()
 
 
 def _attend_span(
