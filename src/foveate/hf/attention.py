@@ -11,24 +11,26 @@ from foveate.biases import RelativeBias
 from foveate.engine.arguments import checked_inputs, checked_scoring
 from foveate.engine.biasing import checked_bias
 from foveate.engine.work import Work
-from foveate.hf import buckets
+from foveate.hf import batching, buckets
 from foveate.hf.calls import call_for
+from foveate.hf.handles import Handle
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask, from_argument
 from foveate.hf.recording import record
 from foveate.kernels.scoring import Bias, Scoring
-from foveate.methods.base import Method, checked_method, run
-from foveate.patterns import Full, Pattern, Rule
+from foveate.methods.base import Call, Method, checked_method, outside_graphs, run
+from foveate.patterns import Causal, Full, Pattern, Rule
 from foveate.planning import Packing
 
+_CAUSAL = Causal()
 # Models hand all of their keyword arguments down, and most have nothing to do with attention. These would change it.
-_REFUSED = frozenset({"head_mask", "indices", "block_indices", "sinks", "read_index"})
+_REFUSED = frozenset({"head_mask", "indices", "block_indices", "sinks"})
 
 
 def attend(
     module: nn.Module,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | Handle,
     value: Tensor,
     attention_mask: ModelMask | Tensor | None,
     scaling: float | None = None,
@@ -40,8 +42,13 @@ def attend(
 ) -> tuple[Tensor, None]:
     """The function for `AttentionInterface`. It returns `(batch, q_len, heads, value_size)`, and no weights."""
     _check_arguments(module, arguments)
+    if isinstance(key, Handle):
+        serve = outside_graphs(_attend_to_cache, "a paged cache works out its steps on the host")
+        return serve(module, query, key, attention_mask, position_bias, (scaling, softcap, s_aux, dropout), arguments)
     q, k, v = checked_inputs(query, key, value)
     scoring = checked_scoring(q, scaling, softcap, s_aux, dropout)
+    if arguments.get("read_index") is not None:
+        return batching.attend(module, q, k, v, scoring, position_bias, arguments), None
     mask = attention_mask
     if not isinstance(mask, ModelMask):
         causal = getattr(module, "is_causal", True) if arguments.get("is_causal") is None else arguments["is_causal"]
@@ -60,6 +67,21 @@ def attend(
         runner = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, pattern) else _run_pattern
         out = runner(module, q, k, v, mask, pattern, scoring, arguments)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _attend_to_cache(
+    module: nn.Module,
+    query: Tensor,
+    handle: Handle,
+    mask: ModelMask | Tensor | None,
+    bias: Tensor | None,
+    options: tuple[float | None, float | None, Tensor | None, float],
+    arguments: dict[str, Any],
+) -> tuple[Tensor, None]:
+    q, k, v = checked_inputs(query, handle.new_keys, handle.new_values)
+    scoring = checked_scoring(q, *options)
+    call = Call(q, k, v, Packing(), scoring if bias is None else scoring._replace(bias=Bias(bias)), _CAUSAL)
+    return handle.attend(module, call, mask, arguments).transpose(1, 2).contiguous(), None
 
 
 def _bias(bias: RelativeBias | Tensor | None, mask: ModelMask, q: Tensor, k: Tensor) -> Bias | None:

@@ -43,7 +43,7 @@ def call_for(
     if mask.causal:
         check_causal(method, layer)
     _check_mask(method, layer, mask)
-    _check_options(method, layer, scoring)
+    check_options(method, layer, scoring)
     if mask.is_partial:
         _check_cache(method, layer, mask)
     if torch.compiler.is_compiling():
@@ -79,7 +79,7 @@ def _check_mask(method: Method, layer: nn.Module, mask: ModelMask) -> None:
         _refuse(method, layer, "a mask with an overlay, such as blocks of image tokens", _OTHERWISE)
 
 
-def _check_options(method: Method, layer: nn.Module, scoring: Scoring) -> None:
+def check_options(method: Method, layer: nn.Module, scoring: Scoring) -> None:
     used = {"dropout_p": scoring.dropout_p or None, "softcap": scoring.softcap}
     for option, value in (used | {"sink_logits": scoring.sink_logits, "bias": scoring.bias}).items():
         if value is not None and not method.honours(option):
@@ -90,15 +90,15 @@ def _check_cache(method: Method, layer: nn.Module, mask: ModelMask) -> None:
     check_self_attention(method, mask)
     if mask.dropped is not None:
         _refuse(method, layer, "a cache that drops keys", "pass one that keeps them all")
-    for leaf in _leaves(method):
+    for leaf in leaves(method):
         check_cacheable(leaf)
         if isinstance(leaf, Rule):
             raise ValueError(f"a Rule within {type(method).__name__} cannot use a cache: pass use_cache=False")
 
 
-def _leaves(method: Pattern | Method) -> list[Pattern]:
+def leaves(method: Pattern | Method) -> list[Pattern]:
     if isinstance(method, Hybrid):
-        return [leaf for part in method.methods for leaf in _leaves(part)]
+        return [leaf for part in method.methods for leaf in leaves(part)]
     return method.leaves() if isinstance(method, Pattern) else []
 
 

@@ -35,6 +35,7 @@ class ModelMask:
     bias: Tensor | None = None  # (batch or 1, heads or 1, q_len, kv_len) an additive mask that does more than hide
     is_dense: bool = False  # it came as a tensor, which does not tell where the queries lie in a cache
     is_local: bool = False  # it has a window or chunks, even if they hide nothing at this length
+    local_size: int | None = None  # of those, if the model has told
     is_plain: bool = True  # it is known to have no window, chunks or overlay
     layouts: dict[Any, Any] = field(default_factory=dict)  # what the layers have worked out from this mask
 
@@ -123,7 +124,7 @@ def describe(
         mask.first_query = torch.full((), first_query, device=device)
 
     probe = Probe(mask_function, batch_size, q_length, kv_length, q_offset, kv_offset, torch.device(device))
-    mask.is_local = local_size is not None
+    mask.is_local, mask.local_size = local_size is not None, local_size
     mask.is_plain = mask_function is causal_mask_function or mask_function is bidirectional_mask_function
     # An overlay joined by `or`, such as blocks of image tokens, need not leave one range.
     is_arbitrary = use_vmap or getattr(mask_function, "__name__", "") == "or_mask"

@@ -30,11 +30,15 @@ class Record(NamedTuple):
         return batch * heads * int((torch.arange(1, q_len + 1) + earlier).clamp(0, self.kv_len).sum())
 
 
-def record(layer: nn.Module, work: Sequence[SupportsInt], q: Tensor, k: Tensor, mask: ModelMask) -> None:
+def record(
+    layer: nn.Module, work: Sequence[SupportsInt], q: Tensor, k: Tensor, mask: ModelMask, earlier: int = 0
+) -> None:
+    """`earlier` counts the tokens in a cache that come before `k`."""
     # A compiled checkpoint may have no side effect.
     if not (layer.training and torch.compiler.is_compiling()):
         # This skips the search for parameters in `nn.Module.__setattr__`, which a step of generation would notice.
-        object.__setattr__(layer, "foveate_call", Record(work, q.shape, k.shape[2], mask.causal, mask.first_query))
+        call = Record(work, q.shape, earlier + k.shape[2], mask.causal, mask.first_query)
+        object.__setattr__(layer, "foveate_call", call)
 
 
 def density(model: nn.Module) -> float:
