@@ -13,6 +13,7 @@ from foveate.hf.layers import check_switchable, parts
 from foveate.hf.placing import Choice, placements
 
 NAME = "foveate"
+_KEPT_MANAGER = "_cached_continuous_batching_manager"  # its blocks hold keys that the earlier attention made
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -40,7 +41,7 @@ def apply(model: Model, method: Choice | Sequence[Choice] = None) -> Model:
         vars(part)["foveate_before"] = _before(part) if current == NAME else Before(current)
     for config in _own_configs(model):
         config._attn_implementation_internal = NAME
-    _forget(model, "foveate_method", "foveate_call")
+    _forget(model, "foveate_method", "foveate_call", _KEPT_MANAGER)
     for layer, one in methods.items():
         layer.foveate_method = one  # type: ignore[assignment]
     buckets.attach(model)
@@ -57,7 +58,7 @@ def remove(model: Model) -> Model:
         implementation = _before(part).implementation or part.get_correct_attn_implementation(None)
         for _, _, config in _held_configs(part):
             config._attn_implementation_internal = implementation
-    _forget(model, "foveate_before", "foveate_method", "foveate_call")
+    _forget(model, "foveate_before", "foveate_method", "foveate_call", _KEPT_MANAGER)
     buckets.detach(model)
     return model
 
