@@ -14,6 +14,7 @@ from foveate import analysis
 from foveate.cli import main
 
 FIGURES = {"seconds", "attention_speedup", "peak_bytes", "density", "loss", "kl", "recall"}
+FIGURES |= {"decoding_speed", "cache_bytes"}
 
 
 @pytest.fixture(scope="module")
@@ -93,17 +94,29 @@ def test_a_text_saved_on_windows_gives_the_same_figures(run):
     assert clean == windows
 
 
-def test_the_table_fits_80_columns(run, comparison, monkeypatch):
+def test_the_table_fits_100_columns(run, comparison, monkeypatch):
     own, window = comparison.results
     window = replace(window, method="Sinks(4) | Window(1023, 0)", seconds=123.4, peak_bytes=2**34, loss=10.5, kl=0.25)
+    window = replace(window, decoding_speed=None, cache_bytes=2**35)
     shown = replace(comparison, model="llama", results=[own, window])
     monkeypatch.setattr(analysis, "compare", lambda *args, **kwargs: shown)
     status, out, _ = run()
     *_, headings, _, _, last = out.splitlines()
-    assert (status, max(map(len, out.splitlines())) <= 80) == (0, True)
-    assert headings.split() == ["method", "seconds", "speed-up", "MiB", "density", "loss", "kl", "recall"]
+    assert (status, max(map(len, out.splitlines())) <= 100) == (0, True)
+    assert headings.split() == [
+        "method",
+        "seconds",
+        "speed-up",
+        "MiB",
+        "density",
+        "loss",
+        "kl",
+        "recall",
+        "tokens/s",
+        "MiB",
+    ]
     assert last.startswith(window.method)
-    assert {"123.4", "16,384", "10.500", "0.250"} < set(last.split())
+    assert {"123.4", "16,384", "10.500", "0.250", "-", "32,768"} < set(last.split())
 
 
 def test_a_users_text_stays_text(run, comparison, monkeypatch, tmp_path):

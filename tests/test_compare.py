@@ -4,11 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checkpoints import END, MASK, START, TEXT, UNKNOWN, encoded, save, save_with_vision
+from hf_models import assert_same
 
 import foveate as fv
 from foveate import engine
 from foveate.analysis import compare, measuring, passes, quality
 from foveate.analysis.texts import FIRST_READ, Text
+from foveate.hf.decoding import Resumed, Taped
 from foveate.hf.loading import Checkpoint
 from foveate.hf.watching import around_attention
 
@@ -233,6 +235,47 @@ def test_a_rows_memory_does_not_depend_on_the_rows_before_it(llama):
     forwards, backwards = (compare(llama, order, text=TEXT).results[1:] for order in (methods, methods[::-1]))
     assert [row.peak_bytes for row in forwards] == [row.peak_bytes for row in backwards[::-1]]
     assert forwards[0].peak_bytes == forwards[3].peak_bytes > 512 * 32 * 4
+
+
+def test_decoding_figures(llama):
+    own, dense, window, uncached = compare(llama, ["Causal()", "Window(7, 0)", "bigbird(8)"], text=TEXT).results
+    config = Checkpoint.find(str(llama)).outline.config
+    token_bytes = config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 4
+    assert own.cache_bytes == 512 * token_bytes <= dense.cache_bytes <= (512 + 2 * 64) * token_bytes
+    assert 0 < window.cache_bytes <= 3 * 64 * token_bytes
+    assert all(row.decoding_speed > 0 for row in (own, dense, window))
+    assert (uncached.decoding_speed, uncached.cache_bytes, uncached.error) == (None, None, None)
+
+
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "DiffLlamaForCausalLM"])
+def test_a_model_that_the_cache_does_not_serve_has_no_decoding_figures(tmp_path, name):
+    save(tmp_path, name)
+    rows = compare(tmp_path, ["Window(3, 0)"], text=TEXT, tokens=64).results
+    assert {figure for row in rows for figure in (row.decoding_speed, row.cache_bytes, row.error)} == {None}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "text", [None, "Sinks(2) | Window(9, 0)", "LocalLinear(8, causal=True)", "Adaptive(0, causal=True, dense_below=0)"]
+)
+def test_decoding_resumes_from_the_keys_of_a_pass_with_no_cache(tmp_path, text):
+    model, tokens, tape = save(tmp_path, "LlamaForCausalLM"), torch.tensor(encoded(TEXT[:200])), []
+    if text:
+        fv.hf.apply(model, fv.parse(text))
+    with around_attention(lambda call: tape.append(Taped.of(call)) or call()):
+        expected = model(tokens[None], use_cache=False).logits[:, 190:]
+    resumed = Resumed(model, tape, 190)
+    assert_same(torch.cat([resumed.step(token).logits for token in tokens[190:]], 1), expected)
+
+
+@torch.no_grad()
+def test_decoding_changes_neither_the_peak_nor_the_density(llama):
+    model, tokens = Checkpoint.find(str(llama)).load(torch.device("cpu"), None), torch.tensor(encoded(TEXT[:500]))
+    own = passes.measure(model, tokens)
+    with passes.switched(model, fv.Window(7, 0)):
+        passes.warm_up(model, tokens)
+        plain, decoding = (passes.measure(model, tokens, own, decodes=decodes) for decodes in (False, True))
+    assert (plain.peak_bytes, plain.density) == (decoding.peak_bytes, decoding.density)
 
 
 def test_the_logits_never_exist_all_at_once(tmp_path):

@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 import transformers
 from hf_models import DECODERS, GROUPED, assert_same, build, padding, pair, tokens
+from test_hf_media import IMAGE, SMALL, with_copy
 
 import foveate as fv
 
@@ -235,6 +237,9 @@ def test_the_model_must_stay_switched_as_it_was():
         in_chunks(fv.hf.remove(model), cache, ids, [5])
     fv.hf.apply(model, fv.Sinks(2) | fv.Window(9, 0))
     assert_same(in_chunks(model, cache, ids, [5]), model(ids).logits[:, 15:])
+    model.config.num_hidden_layers = 1
+    with pytest.raises(ValueError, match="where there were 2"):
+        model(ids, past_key_values=cache)
 
 
 @pytest.mark.parametrize(
@@ -282,6 +287,35 @@ def test_a_layer_that_works_on_cached_values_is_refused():
         model(tokens(1, 5), past_key_values=fv.hf.Cache(model))
 
 
+def with_images(name, text, vision, **settings):
+    tower = {"model_type": vision, "image_size": 8, "patch_size": 4, **SMALL}
+    own, model = with_copy(name, text_config=build(text).config.to_dict(), vision_config=tower, **settings)
+    ids = tokens(1, 20).clamp(max=IMAGE - 1)
+    ids[:, 5:9] = IMAGE
+    return own, model, ids, torch.randn(1, 3, 8, 8)
+
+
+def test_a_model_that_reads_images_causally():
+    own, model, ids, image = with_images(
+        "LlavaForConditionalGeneration", "llama", "clip_vision_model", image_token_index=IMAGE, image_seq_length=4
+    )
+    assert_same_generation(own, model, ids, fv.hf.Cache(model), pixel_values=image)
+
+
+def test_an_overlay_is_refused():
+    own, model, ids, image = with_images(
+        "Gemma3ForConditionalGeneration",
+        "gemma3_text",
+        "siglip_vision_model",
+        image_token_index=IMAGE,
+        mm_tokens_per_image=4,
+    )
+    cache = fv.hf.Cache(model)
+    with pytest.raises(ValueError, match="overlay"):
+        model(ids, pixel_values=image, token_type_ids=(ids == IMAGE).long(), past_key_values=cache)
+    assert_same_generation(own, model, ids[:, 9:], cache)
+
+
 def test_other_refusals():
     model = pair("llama", attention_dropout=0.1)[1]
     for options, message in [
@@ -298,3 +332,28 @@ def test_other_refusals():
     capped = pair("gemma2", fv.Linear(causal=True))[1]
     with pytest.raises(ValueError, match="softcap"):
         capped(tokens(1, 5), past_key_values=fv.hf.Cache(capped))
+
+
+@pytest.mark.pretrained
+def test_smollm2_gives_the_tokens_of_its_own_cache():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    own = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = fv.hf.apply(copy.deepcopy(own, {id(x): x for x in own.parameters()}))
+    ids, mask = (
+        tokenizer([topics["while"][:300], "The sea is"], padding=True, return_tensors="pt")[x]
+        for x in ("input_ids", "attention_mask")
+    )
+
+    def agreed(ids, cache=None, **options):
+        actual = generated(model, ids, past_key_values=cache or fv.hf.Cache(model), **options)
+        assert torch.equal(actual, generated(own, ids, **options))
+        return actual
+
+    first = agreed(ids, cache := fv.hf.Cache(model), attention_mask=mask, **MODES["chunked prefill"])
+    longer = torch.cat([mask, torch.ones(2, 5 + 4, dtype=torch.long)], 1)
+    agreed(torch.cat([first, ids[:, -4:]], 1), cache, attention_mask=longer)
+    for mode in ("greedy", "sampling", "beams"):
+        agreed(ids[:, -8:], attention_mask=mask[:, -8:], **MODES[mode])
+    agreed(ids[:1, :12].repeat(1, 2), prompt_lookup_num_tokens=4)
+    agreed(ids[:1, :12], assistant_model=own)

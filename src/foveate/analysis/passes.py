@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
+from statistics import median
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from foveate import hf
 from foveate.analysis.measuring import Stopwatch, peak_bytes, timed
+from foveate.hf.decoding import Resumed, Taped
 from foveate.hf.heads import SplitModel
 from foveate.hf.watching import around_attention
 from foveate.methods import Method
@@ -17,6 +21,7 @@ from foveate.patterns import Pattern
 FEWEST_WARM_LAYERS = 2
 LONG_PASS = 2.0  # seconds
 REPEATS = 3
+DECODED_TOKENS = 12
 
 
 class Pass(NamedTuple):
@@ -25,6 +30,9 @@ class Pass(NamedTuple):
     attention_seconds: float
     peak_bytes: int
     repeated: bool  # the times are the median of further passes
+    density: float
+    decoding_speed: float | None = None
+    cache_bytes: int | None = None
 
 
 class _Warm(Exception):
@@ -56,20 +64,36 @@ def warm_up(model: SplitModel, tokens: Tensor) -> None:
         model.hidden_states(tokens)
 
 
-def measure(model: SplitModel, tokens: Tensor, like: Pass | None = None) -> Pass:
-    """Measure a pass, in the same way as the one that it is to be compared with."""
+def measure(model: SplitModel, tokens: Tensor, like: Pass | None = None, *, decodes: bool = False) -> Pass:
+    """Measure the model's own pass, or a method's in the same way as that one."""
     first: list[tuple[Tensor, float, float]] = []
-    peak = peak_bytes(lambda: first.append(_timed_pass(model, tokens)), tokens.device)
+    tape: list[Taped] | None = [] if decodes else None
+    peak = peak_bytes(lambda: first.append(_timed_pass(model, tokens, tape)), tokens.device)
     [(hidden, seconds, attention_seconds)] = first
     # A long pass on a CPU is steady at once. A short one is not, and a GPU spends its first in reserving memory.
     repeated = like.repeated if like else tokens.is_cuda or seconds < LONG_PASS
     if repeated:
         seconds, attention_seconds = sorted(_timed_pass(model, tokens)[1:] for _ in range(REPEATS))[REPEATS // 2]
-    return Pass(hidden, seconds, attention_seconds, peak, repeated)
+    run = Pass(hidden, seconds, attention_seconds, peak, repeated, hf.density(model.model) if like else 1.0)
+    # A cache that does not fit must not cost the other figures.
+    with suppress(torch.OutOfMemoryError):
+        if tape:
+            # The input's own last tokens, since a model may have no position beyond them.
+            resumed = Resumed(model.model, tape, len(tokens) - DECODED_TOKENS)
+            tape.clear()
+            times = [timed(partial(resumed.step, token), tokens.device)[1] for token in tokens[-DECODED_TOKENS:]]
+            return run._replace(decoding_speed=1 / median(times), cache_bytes=resumed.nbytes)
+    return run
 
 
-def _timed_pass(model: SplitModel, tokens: Tensor) -> tuple[Tensor, float, float]:
-    attention = Stopwatch(tokens.device)
-    with around_attention(attention.time):
+def _timed_pass(model: SplitModel, tokens: Tensor, tape: list[Taped] | None = None) -> tuple[Tensor, float, float]:
+    attention, taping = Stopwatch(tokens.device), Stopwatch(tokens.device)
+
+    def attend(call: partial[Any]) -> Any:
+        if tape is not None:
+            tape.append(taping.time(partial(Taped.of, call)))
+        return attention.time(call)
+
+    with around_attention(attend):
         hidden, seconds = timed(lambda: model.hidden_states(tokens), tokens.device)
-    return hidden, seconds, attention.seconds()
+    return hidden, seconds - taping.seconds(), attention.seconds()

@@ -36,7 +36,7 @@ def plot(comparison: Comparison, path: str | os.PathLike[str]) -> None:
     panels = figure.subplots(1, len(columns), sharey=True)
     for panel, column in zip(panels, columns):
         values = [getattr(row, column.field) for row in rows]
-        labels = ["failed" if value is None else column.show(value) for value in values]
+        labels = [column.cell(row) for row in rows]
         # What is too small to print gets no bar either, or rounding noise would fill a panel.
         widths = [
             value if value is not None and math.isfinite(value) and label != column.show(0) else 0

@@ -21,6 +21,8 @@ class Row:
     kl: float | None = None  # mean KL(own ‖ method) of the predictions, in nats
     recall: float | None = None  # next-token accuracy on passages repeated from far back
     hidden_error: float | None = None  # relative error of the last hidden states
+    decoding_speed: float | None = None  # tokens a second, at the end of the input
+    cache_bytes: int | None = None  # of the cache that holds the input
     error: str | None = None
 
 
@@ -29,16 +31,26 @@ class Column(NamedTuple):
     heading: str
     show: Callable[[float], str]
 
+    def cell(self, row: Row) -> str:
+        value = getattr(row, self.field)
+        return "failed" if row.error else "-" if value is None else self.show(value)
+
+
+def _mebibytes(size: float) -> str:
+    return f"{size / 2**20:,.{0 if size >= 10 * 2**20 else 1}f}"
+
 
 COLUMNS = (
     Column("seconds", "seconds", lambda seconds: f"{seconds:.{1 if seconds >= 10 else 2 if seconds >= 1 else 3}f}"),
     Column("attention_speedup", "attention\nspeed-up", "{:.1f}×".format),
-    Column("peak_bytes", "peak\nMiB", lambda size: f"{size / 2**20:,.{0 if size >= 10 * 2**20 else 1}f}"),
+    Column("peak_bytes", "peak\nMiB", _mebibytes),
     Column("density", "density", "{:.3f}".format),
     Column("loss", "loss", "{:.3f}".format),
     Column("kl", "kl", "{:.3f}".format),
     Column("recall", "recall", "{:.2f}".format),
     Column("hidden_error", "hidden\nerror", "{:.3f}".format),
+    Column("decoding_speed", "decode\ntokens/s", lambda speed: f"{speed:,.{0 if speed >= 100 else 1}f}"),
+    Column("cache_bytes", "cache\nMiB", _mebibytes),
 )
 
 

@@ -37,7 +37,7 @@ def compare(
     plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the table, as .png, .svg or .pdf.")] = None,
     json: Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")] = False,
 ) -> None:
-    """Measure a model's time, memory and quality under each method.
+    """Measure a model's time, memory, quality and decoding speed under each method.
 
     The model reads a text with its own attention, then with each method. A pattern is intersected with the model's own
     mask. Any other method takes the place of the layers that have no window, with untrained weights.
@@ -64,6 +64,6 @@ def _table(comparison: analysis.Comparison) -> Table:
     columns = comparison.columns()
     table = printing.table("method", *(column.heading for column in columns))
     for row in comparison.results:
-        cells = ["failed"] if row.error else [column.show(getattr(row, column.field)) for column in columns]
+        cells = ["failed"] if row.error else [column.cell(row) for column in columns]
         table.add_row(one_line(row.method), *cells)
     return table

@@ -99,7 +99,7 @@ class Cache(transformers.Cache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
         # The methods are the model's, so the copy shares them, unless the model has been copied as well.
-        for method, _, _ in self._served:
+        for method, *_ in self._served:
             for part in method.modules() if isinstance(method, Method) else [method]:
                 memo.setdefault(id(part), part)
         twin = memo[id(self)] = copy.copy(self)

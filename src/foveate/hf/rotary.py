@@ -61,8 +61,8 @@ class _Watcher(transformers.Cache):
         super().__init__(layers=[])
         self.seen: dict[int, Tensor] = {}
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        return (Handle(partial(self._attend, layer_idx), keys, values),) * 2
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        return (Handle(partial(self._attend, layer_idx), key_states, value_states),) * 2
 
     def _attend(self, index: int, layer: nn.Module, call: Call, *unused: Any) -> Tensor:
         self.seen[index] = torch.cat([call.q, call.k], 1).float().cpu()

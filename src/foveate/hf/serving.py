@@ -21,8 +21,9 @@ class Served(NamedTuple):
     method: Pattern | Method
     own: Pattern  # the model's window or chunks
     local_size: int | None  # their size, as the model's mask will give it
+    depth: int  # the model's layers. A pass through fewer would look like one that failed, and be forgotten.
 
-    def check(self, layer: nn.Module, call: Call, mask: object, arguments: dict[str, Any]) -> ModelMask:
+    def check(self, layer: Any, call: Call, mask: object, arguments: dict[str, Any]) -> ModelMask:
         method = _method(layer)
         if method is not self.method and method != self.method:
             raise ValueError(
@@ -37,6 +38,8 @@ class Served(NamedTuple):
             problem = "a mask with an overlay, such as blocks of image tokens"
         elif mask.local_size != self.local_size:
             problem = f"a window of {mask.local_size}, where the config gave {self.local_size}"
+        elif layer.config.num_hidden_layers != self.depth:
+            problem = f"{layer.config.num_hidden_layers} layers in its config, where there were {self.depth}"
         elif call.scoring.bias is not None:
             problem = "a position bias"
         elif call.scoring.dropout_p:
@@ -66,10 +69,10 @@ def served_layers(model: nn.Module) -> list[Served]:
         problem = f"its {config.num_hidden_layers} layers do not have one causal self-attention each"
     elif shares:
         problem = "some of its layers share another's keys and values"
-    elif any(getattr(layer, "config", config)._attn_implementation != NAME for layer in layers):
+    elif any(layer.config._attn_implementation != NAME for layer in layers):
         problem = "it is not switched to foveate, so call fv.hf.apply(model) first"
     else:
-        return [Served(_method(layer), *_own_mask(layer, config)) for layer in layers]
+        return [Served(_method(layer), *_own_mask(layer, config), layer.config.num_hidden_layers) for layer in layers]
     raise ValueError(f"fv.hf.Cache cannot serve {type(model).__name__}: {problem}")
 
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 from transformers import AttentionInterface
 
 
-def around_attention(wrapper: Callable[[Callable[[], Any]], Any]) -> AbstractContextManager[Any]:
+def around_attention(wrapper: Callable[[partial[Any]], Any]) -> AbstractContextManager[Any]:
     """Within this context, each attention call in the process is handed to `wrapper`, which must make it.
 
     It wraps the look-up and not the registry, because eager attention is in no registry.
