@@ -1,12 +1,14 @@
 """transformers' continuous batching on a switched model. Its scheduler and its blocks stay as they are."""
 
 from contextlib import ExitStack
+from inspect import signature
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers import ContinuousBatchingManager
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 from foveate import engine
 from foveate.cache.seeing import mask_of
@@ -21,6 +23,7 @@ from foveate.methods.base import Method, checked_method, run
 from foveate.patterns import Causal, Full, Pattern, Window
 
 _KINDS = _WHOLE, _SLIDING = "full_attention", "sliding_attention"
+_TAKES_INDICES = "read_index" in signature(PagedAttentionCache.update).parameters  # as in transformers 5.17
 
 
 class _Request(NamedTuple):
@@ -53,8 +56,7 @@ def attend(
         _refuse(f"the position_bias of {type(layer).__name__} goes by slot, and the requests share one row")
     # Older transformers leaves the cache to the attention function, and newer has used it by now.
     if (cache := arguments.get("cache")) is not None:
-        indices = {name: arguments[name] for name in ("read_index", "write_index")}
-        k, v = (x.transpose(0, 1)[None] for x in cache.update(k, v, layer.layer_idx, **indices))
+        k, v = _through(cache, k, v, layer.layer_idx, arguments)
     parts, listed, kept = _step(layer, arguments)
     if kept is None and k.shape[2] != listed:
         _refuse(f"{type(layer).__name__} has {k.shape[2]} keys where its requests have {listed}")
@@ -64,6 +66,14 @@ def attend(
     vars(layer).pop("foveate_call", None)
     outs = [_run(layer, q[:, :, x.rows], k[:, :, x.slots], v[:, :, x.slots], x, scoring) for x in parts]
     return torch.cat([out.transpose(1, 2) for out in outs], 1)
+
+
+def _through(cache: Any, k: Tensor, v: Tensor, index: object, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Store the new keys and values, and read the listed ones."""
+    if not _TAKES_INDICES:
+        return cache.update(k, v, index, arguments)
+    k, v = cache.update(k, v, index, arguments["read_index"], arguments["write_index"])
+    return k.transpose(0, 1)[None], v.transpose(0, 1)[None]
 
 
 def _run(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, part: _Part, scoring: Scoring) -> Tensor:
@@ -78,13 +88,13 @@ def _shared(arguments: dict[str, Any]) -> dict[Any, Any]:
     return vars(arguments["cu_seq_lens_q"]).setdefault(NAME, {})
 
 
-def _step(layer: nn.Module, arguments: dict[str, Any]) -> _Step:
+def _step(layer: Any, arguments: dict[str, Any]) -> _Step:
     """The first layer with a method works it out, and the others find it."""
     method, kind, shared = _method(layer), _kind(layer), _shared(arguments)
     # Each layer has its own copy of a method that is not a pattern, and all such copies split a step alike.
     key = method if isinstance(method, Pattern) else Method, kind
     if key not in shared:
-        own = Window(layer.config.sliding_window - 1, 0) if kind == _SLIDING else Causal()  # type: ignore[union-attr, operator, arg-type]
+        own = Window(layer.config.sliding_window - 1, 0) if kind == _SLIDING else Causal()
         shared[key] = _split(_requests(layer, arguments), own, method, arguments["cu_seq_lens_q"].device)
     step = shared[key]
     return step if key[0] is method else step._replace(parts=[x._replace(method=method) for x in step.parts])
