@@ -35,7 +35,7 @@ class Served(NamedTuple):
         elif not mask.causal:
             problem = "attention that is not causal"
         elif isinstance(mask.pattern, Rule) or not (mask.is_plain or mask.is_local):
-            problem = "a mask with an overlay, such as blocks of image tokens"
+            problem = "a mask with an overlay, such as blocks of image tokens: for text alone, pass no token_type_ids"
         elif mask.local_size != self.local_size:
             problem = f"a window of {mask.local_size}, where the config gave {self.local_size}"
         elif layer.config.num_hidden_layers != self.depth:
