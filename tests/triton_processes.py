@@ -145,6 +145,12 @@ def _teach_bfloat16():
     builder.create_dot = lambda left, right, *others: dot(widened(left), widened(right), *others)
     builder.create_fp_ext = lambda x, dtype: extend(widened(x), dtype)
     builder.create_fp_trunc = narrowed
+    # Nor does it convert other types to bfloat16, or do arithmetic in it.
+    builder.create_si_to_fp = builder.create_fp_to_fp = lambda x, dtype, *rounding: narrowed(
+        TensorHandle(widened(x).data.astype("float32"), tl.float32), dtype
+    )
+    multiply = builder.create_fmul
+    builder.create_fmul = lambda x, y: narrowed(multiply(widened(x), widened(y)), x.dtype)
 
 
 def _patch_once():

@@ -80,4 +80,8 @@ def picker_for(device: torch.device) -> Picker:
 
 @cache
 def pager_for(device: torch.device) -> Pager:
-    return cpu_paging
+    if backend_for(device) is cpu:
+        return cpu_paging
+    from foveate.kernels.triton import paging
+
+    return paging

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 import triton.language as tl
 
+from foveate.kernels.paging import Pages
 from foveate.kernels.triton.vectors import Vectors
 
 _compiled: dict[tuple[Any, ...], Any] = {}
@@ -50,8 +51,8 @@ def _compile(kernel: Any, arguments: tuple[Any, ...], tiling: Constants) -> Any:
 def _stand_in(fields: Any, name: str) -> Any:
     value = getattr(fields, name)
     if isinstance(value, torch.Tensor):
-        # Only `Vectors` promise an aligned pointer.
-        return value if isinstance(fields, Vectors) else torch.empty(2, dtype=value.dtype, device="cpu")[1:]
+        # Only `Vectors` and a pool, which owns its memory, promise aligned pointers.
+        return value if isinstance(fields, Vectors | Pages) else torch.empty(2, dtype=value.dtype, device="cpu")[1:]
     if value is None:
         return None
     annotation = type(fields).__annotations__[name]
