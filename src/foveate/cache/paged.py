@@ -1,6 +1,6 @@
 """The cache as its users see it: sequences that join, grow, fork, roll back and leave."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
@@ -15,7 +15,7 @@ from foveate.cache.decoders import Decoder, PatternDecoder, decoder_for
 from foveate.cache.memory import Memory
 from foveate.cache.pool import Pool
 from foveate.cache.reading import Reading
-from foveate.cache.step import Buffers, Step
+from foveate.cache.step import Buffers, Found, Step
 from foveate.cache.table import Sequence, pages_for
 from foveate.engine.arguments import LONGEST, checked_inputs, checked_scoring
 from foveate.engine.passes import with_dense_features
@@ -185,15 +185,24 @@ class PagedCache:
 
     def run(self, call: Call, layer: int) -> Tensor:
         """`attend` on checked arguments."""
+        out, _ = self._run(call, layer, self._decoders[layer].attend)
+        return (
+            _NoGradient.apply(out, *call[:3]) if engine.needs_gradients(call.q, call.k, call.v, call.scoring) else out
+        )
+
+    def store(self, call: Call, layer: int) -> None:
+        """The same, for tokens whose outputs nobody needs."""
+        self._run(call, layer, self._decoders[layer].follow)
+
+    def _run(self, call: Call, layer: int, action: Callable[[Reading], Found]) -> Found:
         (step, pool), (q, k, v) = self._layer_for(call, layer), map(with_dense_features, call[:3])
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.set_grad_enabled(False), torch._C._DisableAutocast():
             pool.write(k, v, step.writes(q.device))
-            own = call._replace(q=q, k=k, v=v, packing=Packing(step.key_mask(q.device)))
-            out, _ = self._decoders[layer].attend(Reading(own, step, layer, pool))
+            found = action(Reading(Call(q, k, v, Packing(step.key_mask(q.device)), *call[4:]), step, layer, pool))
         step.done.add(layer)
         if len(step.done) == len(self._decoders) and not step.is_static:
             self._finish_step(step)
-        return _NoGradient.apply(out, q, k, v) if engine.needs_gradients(q, k, v, call.scoring) else out
+        return found
 
     def _layer_for(self, call: Call, layer: int) -> tuple[Step, Pool]:
         step, (batch, _, q_len, kv_len) = self._step, call.shape

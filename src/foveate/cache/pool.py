@@ -1,11 +1,12 @@
 """One layer's pages of keys and values."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from foveate.kernels.paging import PAGE, Pages
+from foveate.kernels.paging import MOST_QUERIES, PAGE, Pages
 from foveate.kernels.tensors import wide
 
 MEMORY = 0.9  # a new page's channel scales are at least this share of the page's before
@@ -29,15 +30,26 @@ class Pool:
         if dtype == torch.int8:
             tensors += [k.new_empty(*shape, *rest, dtype=torch.bfloat16) for rest in ([k.shape[3]], [PAGE, 2])]
         self.pages = Pages(*tensors)
-        self.extras: dict[str, Tensor] = {}  # `(kv_heads, pages, ...)` notes of a method, which move with their pages
+        self.extras: dict[Hashable, Tensor] = {}
 
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self._tensors())
 
+    @torch.inference_mode(False)
+    def notes(self, owner: Hashable, like: Tensor) -> Tensor:
+        """Its `(kv_heads, pages, ...)` notes, which move with their pages. They start unwritten, as those do."""
+        if owner not in self.extras:
+            self.extras[owner] = like.new_empty(*self.pages.keys.shape[:2], *like.shape[2:])
+        return self.extras[owner]
+
     def write(self, k: Tensor, v: Tensor, writes: Writes) -> None:
         keys, values, channel_scales, token_scales = self.pages
         batch, length = len(k), k.shape[2]
+        if k.is_cuda and channel_scales is not None and length <= MOST_QUERIES:
+            from foveate.kernels.triton.storing import store
+
+            return store(k, v, self.pages, writes, MEMORY)
         k, v = (x.transpose(0, 1).flatten(1, 2) for x in (k, v))
         if writes.tokens is not None:
             k, v = k.index_select(1, writes.tokens), v.index_select(1, writes.tokens)
@@ -62,7 +74,7 @@ class Pool:
         def moved(x: Tensor) -> Tensor:
             return x.index_select(1, places) if x.shape[1] else x.new_empty(len(x), len(sources), *x.shape[2:])
 
-        self.pages = self.pages._make(x if x is None else moved(x) for x in self.pages)
+        self.pages = Pages(*(moved(x) for x in self.pages if x is not None))
         self.extras = {name: moved(x) for name, x in self.extras.items()}
 
     def _tensors(self) -> list[Tensor]:

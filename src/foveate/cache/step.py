@@ -84,13 +84,13 @@ class Step:
         )
 
     def _on_device(self, key: tuple[Any, ...], make: Callable[[], Indices]) -> Indices:
-        if key not in self.shared:
+        if (found := self.shared.get(key)) is None:
             made = make()
             held = [None] * len(made) if self._buffers is None else self._buffers.get(key, [None] * len(made))
-            self.shared[key] = type(made)(*(_moved(*pair, key[-1]) for pair in zip(made, held)))
+            found = self.shared[key] = type(made)(*(_moved(*pair, key[-1]) for pair in zip(made, held)))
             if self._buffers is not None:
-                self._buffers[key] = self.shared[key]
-        return self.shared[key]
+                self._buffers[key] = found
+        return found
 
     def _writes(self) -> Writes:
         pages, latest = [], []

@@ -4,20 +4,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from foveate.cache.decoders import Decoder
-from foveate.cache.reading import Reading
 from foveate.engine.arguments import checked_scoring
 from foveate.hf.cache import Cache
 from foveate.hf.masks import ModelMask
 from foveate.hf.serving import cache_keyword
 from foveate.hf.switching import NAME
-from foveate.methods.base import Call, Result
+from foveate.methods.base import Call
 from foveate.patterns import Causal, Full
 from foveate.planning import Packing
 
@@ -85,14 +82,8 @@ class _Replayed(Cache):
         super().__init__(model, dtype)
         self._begin(ModelMask(Full(), True, 1, length, length))
         for call, (group, number) in zip(calls, self._places, strict=True):
-            with patch.object(decoder := group.decoders[number], "attend", partial(_follow, decoder)):
-                group.paged.run(call, number)
+            group.paged.store(call, number)
         self._length = length
-
-
-def _follow(decoder: Decoder, reading: Reading) -> Result:
-    decoder.follow(reading)
-    return reading.call.q, None
 
 
 def _uncounted(x: Tensor) -> Tensor:

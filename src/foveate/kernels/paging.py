@@ -11,7 +11,7 @@ MOST_QUERIES = 16  # of a sequence in one call
 
 
 class Pages(NamedTuple):
-    """One layer's pool. All are contiguous. A slot that no query sees may hold anything, NaN included.
+    """One layer's pool. All are contiguous, and start on 16 bytes. A slot that no query sees may hold anything.
 
     In int8, a key is `keys * channel_scales * token_scales[..., 0]`, and a value `values * token_scales[..., 1]`.
     """
