@@ -24,17 +24,25 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Result = tuple[Tensor, Tensor | None]  # the output, and the lse if it is needed
 
 
+class State(NamedTuple):
+    """What the linear scan has summed."""
+
+    sums: Tensor | None = None
+    level: Tensor | None = None  # (batch, kv_heads, 1) int64: exponential features of keys are relative to this
+
+
 class Call(NamedTuple):
     """Checked arguments. There is at least one query and one key."""
 
     q: Tensor
     k: Tensor
     v: Tensor
-    packing: Packing  # with no more than a key mask and documents
+    packing: Packing  # with no more than a key mask and documents, and from a cache the tokens dropped
     scoring: Scoring
     within: Pattern  # `Causal()` in a model's causal layer, which binds the patterns inside a hybrid
     needs_lse: bool = False
     work: list[SupportsInt] | None = None  # if given, collects the pairs that the engines compute
+    state: State = State()  # of a cache's dropped tokens, for a method that scans
 
     @property
     def shape(self) -> Shape:

@@ -22,6 +22,10 @@ class Bucketed(Method):
         super().__init__()
         self.window, self.causal = self._count("window", window), self._flag("causal", causal)
 
+    def buckets_of(self, x: Tensor) -> Tensor:
+        """`(rounds, batch, heads, length)`, for queries or keys."""
+        raise NotImplementedError
+
     def _attend(self, call: Call, queries: Tensor, keys: Tensor, count: int) -> Result:
         """Given each token's `(rounds, batch, heads, length)` buckets, of which there are `count`."""
         (batch, heads, q_len, _), kv_heads, sinks = call.shape, call.k.shape[1], call.scoring.sink_logits
@@ -79,10 +83,11 @@ class LSH(Bucketed):
         shape = self.rounds, (self.buckets + 1) // 2, head_dim
         return torch.ops.foveate.rotation(shape, self.seed % 2**63, torch.device(device))
 
+    def buckets_of(self, x: Tensor) -> Tensor:
+        return closest(x, self.rotation(x.shape[3], x.device), self.buckets)
+
     def forward(self, call: Call) -> Result:
-        rotation = self.rotation(call.q.shape[3], call.q.device)
-        queries, keys = (closest(x, rotation, self.buckets) for x in (call.q, call.k))
-        return self._attend(call, queries, keys, self.buckets)
+        return self._attend(call, self.buckets_of(call.q), self.buckets_of(call.k), self.buckets)
 
 
 def closest(x: Tensor, directions: Tensor, count: int) -> Tensor:

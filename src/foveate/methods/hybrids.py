@@ -1,6 +1,6 @@
 """Methods made of other methods and patterns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -48,11 +48,14 @@ class Mix(Hybrid):
         return option != "return_lse" and (any if option == "scale" else all)(self._parts_honour(option))
 
     def forward(self, call: Call) -> Result:
-        first, *shares = self.logits.to(call.q.device, wide(call.q.dtype)).softmax(0)[:, None].unbind()
-        out = run(self.methods[0], call)[0] * first
-        for method, share in zip(self.methods[1:], shares):
-            out = out.addcmul_(run(method, call)[0], share)
-        return out.to(call.q.dtype), None
+        return self.mixed(call.q, (run(method, call) for method in self.methods))
+
+    def mixed(self, q: Tensor, parts: Iterator[Result]) -> Result:
+        first, *shares = self.logits.to(q.device, wide(q.dtype)).softmax(0)[:, None].unbind()
+        out = next(parts)[0] * first
+        for share in shares:
+            out = out.addcmul_(next(parts)[0], share)
+        return out.to(q.dtype), None
 
     def extra_repr(self) -> str:
         return ", ".join(map(repr, self.methods))
@@ -72,12 +75,13 @@ class ByLength(Hybrid):
             raise ValueError(f"ByLength needs a method for length 0, but its lengths are {sorted(by_length)}")
         super().__init__(by_length[length] for length in sorted(by_length))
         self.lengths = tuple(sorted(by_length))
+        self.limits = (*self.lengths[1:], 2**30)  # the first length that each method does not take
 
     def forward(self, call: Call) -> Result:
         (_, _, q_len, kv_len), causal = call.shape, self.is_causal(call.within)
         # The lengths that some row may have, as far as shapes tell.
         shortest = 0 if call.is_packed else kv_len - q_len + 1 if causal else kv_len
-        ranges = zip(self.methods, self.lengths, [*self.lengths[1:], 2**30])
+        ranges = zip(self.methods, self.lengths, self.limits)
         needed = [(method, least, limit) for method, least, limit in ranges if least <= kv_len and limit > shortest]
         if len(needed) == 1:
             return run(needed[0][0], call)
@@ -96,7 +100,7 @@ class ByLength(Hybrid):
                 if is_whole
                 else call._replace(packing=call.packing._replace(key_mask=kept.expand(len(call.q), -1))),
             )
-            result = part if result is None else _chosen(query_length[:, None] >= least, part, result)
+            result = part if result is None else chosen(query_length[:, None] >= least, part, result)
         assert result is not None
         return result
 
@@ -104,6 +108,6 @@ class ByLength(Hybrid):
         return repr(dict(zip(self.lengths, self.methods)))
 
 
-def _chosen(rows: Tensor, first: Result, second: Result) -> Result:
+def chosen(rows: Tensor, first: Result, second: Result) -> Result:
     lse = None if first[1] is None or second[1] is None else first[1].where(rows, second[1])
     return first[0].where(rows[..., None], second[0]), lse

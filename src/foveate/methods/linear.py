@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from foveate.kernels.tensors import wide
 from foveate.methods import sights
 from foveate.methods.base import Call, Method, Result
-from foveate.methods.mapped import Features, checked_features
+from foveate.methods.mapped import Features, Sums, checked_features
 from foveate.methods.sights import Sight, linear_sums
 
 
@@ -43,12 +43,15 @@ class Linear(Method):
     def forward(self, call: Call) -> Result:
         if self.chunk and not self.causal and _folds(call, self.chunk):
             return _by_chunks(call, self.features, self.chunk), None
+        return self.sums(call).out, None
+
+    def sums(self, call: Call) -> Sums:
         rates = None if self.decay is None else self._rates_for(call)
         if rates is not None and rates.shape[1] > call.k.shape[1]:
             # Heads that share keys decay apart, so each needs a state of its own.
             k, v = (x.repeat_interleave(rates.shape[1] // x.shape[1], 1) for x in (call.k, call.v))
             call = call._replace(k=k, v=v)
-        return linear_sums(call, self.features, sight_of(call, self.causal, self.chunk), rates).out, None
+        return linear_sums(call, self.features, sight_of(call, self.causal, self.chunk), rates)
 
     def extra_repr(self) -> str:
         decay = self.decay and f", decay={list(self.decay) if len(self.decay) > 1 else self.decay[0]}"

@@ -27,6 +27,10 @@ class LocalLinear(Method):
         assert lse is not None
         return _joined(near, lse, far) if (far := self._far(call)) else near, None
 
+    def sums(self, call: Call) -> Sums:
+        """The causal ones, as if there were no window."""
+        return linear_sums(call, self.features, sights.up_to_own(call, None))
+
     def extra_repr(self) -> str:
         return f"{self.window}, {self.features!r}, causal={self.causal}"
 

@@ -19,12 +19,13 @@ from foveate.features import Exponential, FeatureMap
 from foveate.kernels.scanning import LEAST_MASS, TILE, Scan
 from foveate.kernels.scoring import LOG2_E
 from foveate.kernels.tensors import wide
-from foveate.methods.base import Method, only_real
+from foveate.methods.base import Method, State, only_real
 
 Features = str | Callable[[Tensor], Tensor]
 FUSED = ("elu", "relu")
 PIECE = {"cpu": 2**20, "cuda": 2**28}  # features of the queries at one time
 FAR = 2**30  # beyond every logarithm of a feature
+NO_LEVEL = -2 * FAR  # of a state without keys
 HEADROOM = 16  # the logarithm of a token's largest exponential feature, which leaves more room for its smallest
 
 
@@ -32,14 +33,10 @@ class Sums(NamedTuple):
     out: Tensor
     mass: Tensor  # (batch, heads, q_len) each query's weights add up to `mass * exp(level)`
     level: Tensor
+    state: State  # after the last key
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Sums":
-        return Sums(*map(function, self))
-
-
-class State(NamedTuple):
-    sums: Tensor | None = None
-    level: Tensor | None = None  # (batch, kv_heads, 1) int64: exponential features of keys are relative to this
+        return Sums(function(self.out), function(self.mass), function(self.level), self.state)
 
 
 def checked_features(owner: object, features: Features) -> Features:
@@ -52,13 +49,13 @@ def checked_features(owner: object, features: Features) -> Features:
     return features
 
 
-def mapped_scan(features: Features, q: Tensor, k: Tensor, v: Tensor, options: Scan) -> Sums:
+def mapped_scan(features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> Sums:
     """As the engine's scan, but causal queries are the last positions of any number of keys."""
     q_len, kv_len = q.shape[2], k.shape[2]
     if options.causal and q_len > kv_len:
         ahead, real = q_len - kv_len, options.real_queries
         options = options._replace(real_queries=None if real is None else real[:, ahead:])
-        sums = mapped_scan(features, q[:, :, ahead:], k, v, options)
+        sums = mapped_scan(features, q[:, :, ahead:], k, v, state, options)
         return sums.map(lambda x: pad(x, (0, 0) * (x.ndim - 3) + (ahead, 0)))
 
     width = features.width(q.shape[3]) if isinstance(features, FeatureMap) else q.shape[3]
@@ -68,14 +65,15 @@ def mapped_scan(features: Features, q: Tensor, k: Tensor, v: Tensor, options: Sc
     if len(of_keys) > 1 and width > 8 * q.shape[3] and torch.is_grad_enabled():
         step = partial(checkpoint, step, use_reentrant=False)
 
-    state, parts = State(), []
+    parts = []
     for (queries, real_queries), (keys, values, real_keys, gates) in zip(
         _split(of_queries, q, options.real_queries), _split(of_keys, k, v, options.real_keys, options.gates)
     ):
         causal = options.causal and queries.shape[2] == keys.shape[2]
-        sums, state = step(queries, keys, values, state, Scan("identity", causal, real_queries, real_keys, gates))
-        parts += [sums] if queries.shape[2] else []
-    return parts[0] if len(parts) == 1 else Sums(*(torch.cat(x, 2) for x in zip(*parts)))
+        *results, state = step(queries, keys, values, state, Scan("identity", causal, real_queries, real_keys, gates))
+        parts += [results] if queries.shape[2] else []
+    out, mass, level = parts[0] if len(parts) == 1 else (torch.cat(x, 2) for x in zip(*parts))
+    return Sums(out, mass, level, state)
 
 
 def can_divide_by(mass: Tensor) -> Tensor:
@@ -111,7 +109,7 @@ def _split(sizes: list[int], *tensors: Tensor | None) -> list[tuple[Any, ...]]:
     return list(zip(*([None] * len(sizes) if x is None else x.split(sizes, min(2, x.ndim - 1)) for x in tensors)))
 
 
-def _step(features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> tuple[Sums, State]:
+def _step(features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> Sums:
     if not isinstance(features, str):
         # The kernels hide padding, but its NaN would reach the gradients of the map.
         q, k = only_real(q, options.real_queries), only_real(k, options.real_keys)
@@ -122,15 +120,15 @@ def _step(features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, opt
     else:
         q, k = _called(features, q, k)
     out, mass, sums = scan(q, k, v, state.sums, options)
-    return Sums(out, mass, mass.new_zeros(()).expand_as(mass)), State(sums)
+    return Sums(out, mass, mass.new_zeros(()).expand_as(mass), State(sums))
 
 
-def _exponential_step(q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> tuple[Sums, State]:
+def _exponential_step(q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> Sums:
     """From the features' logarithms. Keys are relative to the largest so far, and gates rescale the state."""
     peaks = k.detach().amax(3).nan_to_num().clamp(-FAR, FAR).long() - HEADROOM
     if options.real_keys is not None:
-        peaks = peaks.where(options.real_keys[:, None], -2 * FAR)
-    peaks = pad(peaks, (1, 0), value=-2 * FAR) if state.level is None else torch.cat([state.level, peaks], 2)
+        peaks = peaks.where(options.real_keys[:, None], NO_LEVEL)
+    peaks = pad(peaks, (1, 0), value=NO_LEVEL) if state.level is None else torch.cat([state.level, peaks], 2)
     # Each document is lifted above the one before, so that one running maximum serves all.
     lift = 0 if options.gates is None else pad((options.gates == -torch.inf).cumsum(2), (1, 0)) * (4 * FAR)
     levels = (peaks + lift).cummax(2).values - lift
@@ -145,7 +143,7 @@ def _exponential_step(q: Tensor, k: Tensor, v: Tensor, state: State, options: Sc
         out = out.where(can_divide_by(mass)[..., None], out.detach())
     met = key_level if options.causal else levels[..., -1:].to(k.dtype)
     level = (query_level.unflatten(1, (k.shape[1], -1)) + met[:, :, None]).flatten(1, 2)
-    return Sums(out, mass, level), State(sums, levels[..., -1:])
+    return Sums(out, mass, level, State(sums, levels[..., -1:]))
 
 
 def _called(features: Callable[[Tensor], Tensor], q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:

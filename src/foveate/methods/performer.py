@@ -9,6 +9,7 @@ from foveate.features import Exponential, checked_shape, checked_width
 from foveate.kernels.tensors import wide, without_autocast
 from foveate.methods.base import Call, Method, Result
 from foveate.methods.linear import sight_of
+from foveate.methods.mapped import Sums
 from foveate.methods.sights import linear_sums
 
 
@@ -53,10 +54,13 @@ class Performer(Method):
         return RandomFeatures(self.projection, scale)
 
     def forward(self, call: Call) -> Result:
+        return self.sums(call).out, None
+
+    def sums(self, call: Call) -> Sums:
         checked_width(self, self.projection, call.q.shape[3])
         if (scale := call.scoring.scale) < 0:
             call = call._replace(q=-call.q)
-        return linear_sums(call, self.feature_map(abs(scale)), sight_of(call, self.causal)).out, None
+        return linear_sums(call, self.feature_map(abs(scale)), sight_of(call, self.causal))
 
     def extra_repr(self) -> str:
         (features, head_dim), seed = self.projection.shape, f", seed={self.seed}" if self.seed else ""

@@ -60,8 +60,13 @@ class Pooled(Method):
             means = segment_means([call.k, call.v], key_mask, last - (block - 1), torch.full_like(last, block), block)
             origin = (torch.zeros_like(passed) + numbering.origin).long()
             first = take(count_below(last, slots + block), origin)
-        key_ranges = torch.stack([first, first + passed // block])
-        return _attend(call._replace(q=only_real(call.q, real)), means, Packing(key_ranges=key_ranges))
+        return attend_to_means(call, means, real, first, first + passed // block)
+
+
+def attend_to_means(call: Call, means: list[Tensor], real: Tensor | None, start: Tensor, stop: Tensor) -> Result:
+    """Each real query sees the blocks from its `start` to its `stop`, neither of which ever falls."""
+    packing = Packing(key_ranges=torch.stack([start, stop]))
+    return _attend(call._replace(q=only_real(call.q, real)), means, packing)
 
 
 def _attend(call: Call, means: list[Tensor], packing: Packing) -> Result:

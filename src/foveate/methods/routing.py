@@ -50,13 +50,16 @@ class Routing(Bucketed):
         decay = "" if self.decay == 0.99 else f", decay={self.decay}"
         return f"{head_dim}, {clusters}, {self.window}, causal={self.causal}{decay}{seed}"
 
+    def buckets_of(self, x: Tensor) -> Tensor:
+        return closest(x, self.centroids.to(x.device)[None], checked_width(self, self.centroids, x.shape[3]))
+
     def forward(self, call: Call) -> Result:
         clusters = checked_width(self, self.centroids, call.q.shape[3])
         if self.training:
             learn = outside_graphs(self._learn, "a graph could not tell Routing's recomputation from a new call")
             queries, keys = learn(call)
         else:
-            queries, keys = _assign(call, self.centroids)
+            queries, keys = self.buckets_of(call.q), self.buckets_of(call.k)
         return self._attend(call, queries, keys, clusters)
 
     @torch.no_grad()

@@ -66,7 +66,8 @@ def linear_sums(call: Call, features: Features, sight: Sight, decay: Tensor | No
         )
     if call.work is not None and sight.causal:
         call.work.append(q.shape[0] * q.shape[1] * q.shape[2] * min(q.shape[2], TILE))
-    return mapped_scan(features, q, k, v, Scan("identity", sight.causal, sight.real_queries, sight.real_keys, gates))
+    options = Scan("identity", sight.causal, sight.real_queries, sight.real_keys, gates)
+    return mapped_scan(features, q, k, v, call.state, options)
 
 
 def _interleaved(call: Call, features: Features, sight: Sight, decay: Tensor | None) -> Sums:

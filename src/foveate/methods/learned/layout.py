@@ -51,9 +51,20 @@ class LearnedBlocks(Chooser):
         numbers, _ = self._choose(0, self.blocks, self.logits.device, self.logits.dtype, trains=False)
         return (CausalBlocks if self.causal else Blocks)(_layout(numbers), self.block)
 
+    def check(self, heads: int, longest: Tensor | int) -> None:
+        """Refuse what the layout does not cover, given the real tokens of the longest document."""
+        if heads != self.heads:
+            raise ValueError(f"LearnedBlocks has a layout for {self.heads} heads, but q has {heads}")
+        problem = f"LearnedBlocks has a layout for max_length={self.max_length} real tokens in a document"
+        if isinstance(longest, Tensor) and not longest.is_cpu:
+            torch._assert_async(longest <= self.max_length, f"{problem}, and one has more")
+        elif longest > self.max_length:
+            raise ValueError(f"{problem}, but one has {int(longest)}")
+
     def _attend(self, call: Call, division: Division) -> Result:
-        self._check(call)
-        batch, _, q_len, kv_len = call.shape
+        batch, heads, q_len, kv_len = call.shape
+        may_fit = call.is_packed and kv_len > self.max_length
+        self.check(heads, call.numbering().keys.length.amax() if may_fit else kv_len)
         most = min(-(-kv_len // self.block), self.blocks)
         stop = largest(torch.maximum(division.own + 1, division.reach), most)
         start = 0 if call.is_packed else max(0, kv_len - q_len) // self.block
@@ -93,18 +104,6 @@ class LearnedBlocks(Chooser):
         if self.causal:
             return share * (2 * rows + 1) >> 33
         return torch.full_like(rows, max(0, (share * self.blocks >> 32) - 1))
-
-    def _check(self, call: Call) -> None:
-        if call.shape.heads != self.heads:
-            raise ValueError(f"LearnedBlocks has a layout for {self.heads} heads, but q has {call.shape.heads}")
-        if call.shape.kv_len <= self.max_length:
-            return
-        problem = f"LearnedBlocks has a layout for max_length={self.max_length} real tokens in a document"
-        longest = call.numbering().keys.length.amax()
-        if call.is_packed and not longest.is_cpu:
-            torch._assert_async(longest <= self.max_length, f"{problem}, and one has more")
-        elif longest > self.max_length:
-            raise ValueError(f"{problem}, but one has {int(longest)}")
 
 
 def _layout(numbers: Tensor) -> Tensor:

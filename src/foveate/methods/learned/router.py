@@ -49,10 +49,17 @@ class Router(Chooser):
     def extra_repr(self) -> str:
         return f"{self.head_dim}, block={self.block}, top_k={self.top_k}, causal={self.causal}"
 
-    def _attend(self, call: Call, division: Division) -> Result:
-        q, (_, _, q_len, kv_len) = call.q, call.shape
+    def check(self, q: Tensor) -> None:
         if q.shape[3] != self.head_dim:
             raise ValueError(f"Router is for heads of size {self.head_dim}, but q has {q.shape[3]}")
+
+    def summarise(self, means: Tensor) -> Tensor:
+        weight, bias, output = (x.to(means) for x in (self.hidden_weight, self.hidden_bias, self.output_weight))
+        return means + linear(gelu(linear(means, weight, bias)), output)
+
+    def _attend(self, call: Call, division: Division) -> Result:
+        q, (_, _, q_len, kv_len) = call.q, call.shape
+        self.check(q)
         if not self.training and kv_len <= (self.top_k + 1) * self.block:
             return call.softmax(Causal() if self.causal else Full())
         factor = call.scoring.scale / (self.temperature if self.training else 1)
@@ -68,8 +75,7 @@ class Router(Chooser):
             (means,) = segment_means([call.k], call.packing.key_mask, division.starts, division.sizes, division.block)
         else:
             means = block_means(call.k, division.block)
-        weight, bias, output = (x.to(means) for x in (self.hidden_weight, self.hidden_bias, self.output_weight))
-        return means + linear(gelu(linear(means, weight, bias)), output)
+        return self.summarise(means)
 
 
 class _Best(torch.autograd.Function):
