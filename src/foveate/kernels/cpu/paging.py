@@ -1,35 +1,111 @@
 """Attention to pages with PyTorch's operations."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from foveate.kernels.cpu import fused
+from foveate.kernels.cpu.page_reads import Gather, Limits, Scratch, View, reads_of
 from foveate.kernels.paging import PAGE, Pages, Visits
 from foveate.kernels.scoring import Scoring
 from foveate.kernels.tensors import wide
 
+# In bytes of keys and values as they are multiplied.
+LEAST = 2**20  # to copy so many costs about as much as one more read
+PIECE = 2**21  # for each thread: a copy that is still in the cache when it is read
+DEVICE_PIECE = 2**26  # elsewhere, launches cost more than misses
+
 
 def read(pool: Pages, pages: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The `(batch, kv_heads, count * PAGE, size)` keys and values of `(batch, count)` pages."""
-    k, v, channels, tokens = (x if x is None else x.index_select(1, pages.flatten()) for x in pool)
-    assert k is not None and v is not None
-    if channels is not None and tokens is not None:
-        tokens = tokens.to(wide(dtype))
-        k, v = (k * tokens[..., :1]).mul_(channels[:, :, None]), v * tokens[..., 1:]
-    k, v = (x.to(dtype).view(len(x), len(pages), -1, x.shape[3]).transpose(0, 1) for x in (k, v))
-    return k, v
+
+    def take(x: Tensor, per: int, scratch: Scratch) -> Tensor:
+        return x.index_select(1, pages.flatten()).view(len(x), len(pages), -1, x.shape[-1]).transpose(0, 1)
+
+    k, v = _keys_and_values(pool, take, dtype if pool.token_scales is None else wide(dtype), Scratch())
+    return k.to(dtype), v.to(dtype)
 
 
 def decode(q: Tensor, pool: Pages, visits: Visits, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    heads, dtype, kv_heads = q.shape[1], wide(q.dtype), len(pool.keys)
-    pages = visits.pages.expand(-1, kv_heads, -1)
-    parts = [read(Pages(*(x if x is None else x[h, None] for x in pool)), pages[:, h], dtype) for h in range(kv_heads)]
-    k, v = (torch.cat(x, 1).repeat_interleave(heads // kv_heads, 1) for x in zip(*parts))
-    seen = (visits.words[..., None] >> torch.arange(PAGE, device=q.device) & 1).flatten(3).bool()
-    seen = seen.repeat_interleave(heads // seen.shape[1], 1)
-    scores = q.to(dtype) @ k.mT * scoring.scale
+    (batch, heads, q_len, size), is_fused = q.shape, fused.serves(q, pool.values, scoring)
+    form = pool.keys.shape, pool.values.shape[3], pool.keys.dtype, heads * q_len, q.dtype
+    limits = _limits(*form, is_fused, torch.get_num_threads() if q.is_cpu else 0)
+    if (found := visits.derived.get(limits)) is None:
+        found = visits.derived[limits] = reads_of(visits, limits)
+    (reads, owners, empty), scratch = found, Scratch()
+
+    # The heads of a group and their tokens are the rows of one read.
+    rows = q.reshape(batch, limits.kv_heads, limits.rows, size).to(dtype=limits.dtype)
+    rows = rows if owners is None else rows.index_select(0, owners)
+    if len(reads) == 1:
+        out, lse = _attend(rows, pool, reads[0], scoring, is_fused, scratch)
+    else:
+        parts = zip(rows.split([len(x.owners) for x in reads]), reads)
+        out, lse = map(torch.cat, zip(*(_attend(own, pool, x, scoring, is_fused, scratch) for own, x in parts)))
+    if empty is not None:
+        out, lse = out.masked_fill_(empty[..., None], 0), lse.masked_fill_(empty, -torch.inf)
+    if owners is not None or scoring.sink_logits is not None:
+        out, lse = _merged(out, lse, owners, batch, scoring.sink_logits)
+    return out.reshape(batch, heads, q_len, -1).to(dtype=q.dtype), lse.reshape(batch, heads, q_len)
+
+
+def _limits(
+    shape: torch.Size, value_size: int, stored: torch.dtype, rows: int, dtype: torch.dtype, is_fused: bool, threads: int
+) -> Limits:
+    (kv_heads, pages, _, size), unit = shape, PAGE if stored == torch.int8 else 1
+    dtype = dtype if is_fused and stored == dtype and fused.has_matrix_unit(dtype) else wide(dtype)
+    slot, rows = kv_heads * (size + value_size) * dtype.itemsize, rows // kv_heads
+    # Every piece leaves a result, and those should be small beside the pieces.
+    piece = max((PIECE * threads or DEVICE_PIECE) // slot, 16 * rows, unit)
+    most = piece if stored != dtype else pages * PAGE if is_fused else 16 * piece
+    return Limits(kv_heads, rows, pages * PAGE, dtype, unit, LEAST // slot, piece, most, threads * is_fused)
+
+
+def _attend(
+    q: Tensor, pool: Pages, read: View | Gather, scoring: Scoring, is_fused: bool, scratch: Scratch
+) -> tuple[Tensor, Tensor]:
+    """A row with no key may give anything."""
+    k, v = _keys_and_values(pool, read.take, q.dtype, scratch)
+    if is_fused:
+        return fused.attend(q, k, v, read.mask, None, scoring.scale)
+    scores = q * (scoring.scale / (scoring.softcap or 1)) @ k.mT
     if scoring.softcap is not None:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
-    scores = scores.masked_fill(~seen, -torch.inf)
-    lse = scores.logsumexp(3)
-    lse = lse if scoring.sink_logits is None else torch.logaddexp(lse, scoring.sink_logits[:, None])
-    return ((scores - lse[..., None]).exp().where(seen, 0) @ v.where(seen.any(2)[..., None], 0)).to(q.dtype), lse
+        scores.tanh_().mul_(scoring.softcap)
+    if read.mask is not None:
+        scores += read.mask
+    weights = scores.softmax(3)
+    return weights @ v, scores.amax(3) - weights.amax(3).log_()
+
+
+def _keys_and_values(
+    pool: Pages, take: Callable[[Tensor, int, Scratch], Tensor], dtype: torch.dtype, scratch: Scratch
+) -> tuple[Tensor, Tensor]:
+    def taken(x: Tensor, per: int = 1) -> Tensor:
+        found = take(x, per, scratch)
+        return found if x.dtype == dtype else scratch.of(x, found.shape, dtype).copy_(found)
+
+    k, v = taken(pool.keys), taken(pool.values)
+    if pool.channel_scales is not None and pool.token_scales is not None:
+        channels, tokens = taken(pool.channel_scales, PAGE), taken(pool.token_scales)
+        k.mul_(tokens[..., :1]).unflatten(2, (channels.shape[2], -1)).mul_(channels.unsqueeze(3))
+        v.mul_(tokens[..., 1:])
+    return k, v
+
+
+def _merged(
+    outs: Tensor, lses: Tensor, owners: Tensor | None, batch: int, sink_logits: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """From the results of tiles to those of their sequences."""
+    shape = batch, *lses.shape[1:]
+    owners = torch.arange(batch, device=lses.device) if owners is None else owners
+    sinks = lses.new_full(shape, -torch.inf)
+    if sink_logits is not None:
+        sinks.view(batch, len(sink_logits), -1).copy_(sink_logits[:, None])
+    peak = sinks.clamp(min=torch.finfo(lses.dtype).min)
+    peak.scatter_reduce_(0, owners.view(-1, 1, 1).expand_as(lses), lses, "amax")
+    weights = lses.sub_(peak.index_select(0, owners)).exp_()
+    mass = sinks.sub_(peak).exp_().index_add_(0, owners, weights)
+    out = lses.new_zeros(*shape, outs.shape[3]).index_add_(0, owners, outs * weights.unsqueeze(3))
+    # The largest weight is 1, so only a row with no key has less mass.
+    return out.div_(mass.clamp(min=1).unsqueeze(3)), mass.log_().add_(peak)
