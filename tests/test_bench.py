@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import foveate as fv
-from foveate.analysis.bench import extremes, floor, ladder, methods, peers, race
+from foveate.analysis.bench import decoding, extremes, floor, ladder, methods, peers, race
 from foveate.analysis.bench.floor import visible_pairs
 from foveate.cli import main
 
@@ -109,6 +109,43 @@ def test_a_peer_with_another_result_counts_for_nothing(capsys, monkeypatch):
     status, out, _ = run(capsys, "local-32", "planning", "--device", "cpu", "--tokens", "300", "--no-backward")
     assert status == 0 and "SDPA by chunk" in out and "Planning" in out and "and backward" not in out
     assert "masked SDPA cannot run any row: its result and foveate's differ" in out
+
+
+@pytest.fixture
+def small_caches(monkeypatch):
+    for name, batch in [("decode-long", 1), ("decode-batch", 3)]:
+        monkeypatch.setitem(decoding.DECODING_SIZES, name, ladder.Size(batch, 4, 2, 640 // batch, 64))
+    for name, value in [("CHUNK", 200), ("ROUNDS", 2), ("WINDOW_LENGTHS", (1280, 2560))]:
+        monkeypatch.setattr(decoding, name, value)
+    monkeypatch.setattr(decoding, "WINDOW_SIZE", ladder.Size(1, 2, 1, 0, 16))
+
+
+def test_decoding_is_reported_beside_sdpa_and_flat_under_a_window(small_caches, device, capsys):
+    status, out, _ = run(capsys, *decoding.DECODING_SIZES, "decode-window", "--device", device, "--json")
+    report = json.loads(out)
+    assert status == 0 and [row["row"] for row in report["decoding"]] == list(decoding.DECODING_SIZES)
+    for row in report["decoding"]:
+        held = row["batch"] * row["length"] * 2 * 2 * 64 * getattr(torch, report["dtype"]).itemsize
+        assert held <= row["own"]["nbytes"] < 1.25 * held and row["int8"]["nbytes"] < 0.55 * row["own"]["nbytes"]
+        for ours in (row["own"], row["int8"]):
+            assert ours["speedup"] == pytest.approx(row["sdpa_seconds"] / ours["seconds"])
+            assert ours["share_of_copy_rate"] == pytest.approx(ours["nbytes"] / ours["seconds"] / 1e10)
+    short, long = report["decode_window"]
+    assert (short["tokens"], long["tokens"]) == (1280, 2560) and short["nbytes"] == long["nbytes"]
+
+
+@pytest.mark.parametrize("options", [["--no-peers"], ["--random-shapes", "3"], ["--tokens", "205"]])
+def test_the_tables_of_decoding(options, small_caches, capsys):
+    status, out, _ = run(capsys, "decode-batch", "--device", "cpu", *options)
+    lines = [line.rstrip() for line in out.splitlines() if "decode-batch" in line]
+    assert status == 0 and [line.endswith("×") for line in lines] == ["--no-peers" not in options] * 2
+    assert ("3 × 205" in out) == ("--tokens" in options)
+
+
+def test_decoding_with_another_result_gives_no_figure(small_caches, monkeypatch):
+    monkeypatch.setattr(decoding, "scaled_dot_product_attention", lambda q, k, v, **_: q)
+    with pytest.raises(ArithmeticError, match="differ"):
+        main(["bench", "decode-long", "--device", "cpu"])
 
 
 @pytest.mark.parametrize(("arguments", "message"), [(["nope"], "unknown row 'nope'"), (["--tokens", "3"], "from 128")])

@@ -17,7 +17,10 @@ MODES = {"forward": "Forward", "backward": "Forward and backward"}
 def bench(
     rows: Annotated[
         list[str] | None,
-        typer.Argument(help="Rows of the ladder, or small-calls, planning and growth. By default, all of them."),
+        typer.Argument(
+            help="Rows of the ladder, decode-long, decode-batch, decode-window, small-calls, planning or growth. "
+            "By default, all of them."
+        ),
     ] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")] = None,
     tokens: Annotated[int | None, typer.Option(help="Run the rows of the ladder at about this length.")] = None,
@@ -39,7 +42,7 @@ def bench(
         return
     console = printing.console()
     console.print(f"{labels.machine(report['environment'])}, {report['dtype']}")
-    for part in (*_ladder(report), *_extremes(report)):
+    for part in (*_ladder(report), *_decoding(report), *_extremes(report)):
         console.print(part)
 
 
@@ -81,6 +84,25 @@ def _ladder(report: dict[str, Any]) -> Iterator[Table | str]:
             yield f"Sparse rows, geometric mean: {mean:.2f}× {against[figure]}"
         for problem, names in problems.items():
             yield labels.one_line(problem.replace("{}", "any row" if len(names) == len(rows) else ", ".join(names), 1))
+
+
+def _decoding(report: dict[str, Any]) -> Iterator[Table | str]:
+    if found := report.get("decoding"):
+        yield "\nOne token against a paged cache"
+        table = printing.table("row", "tokens", "stored", "MiB", "ms", "shared ms", "of copy", "SDPA ms", "speed-up")
+        for row in found:
+            for stored, ours in [(report["dtype"], row["own"]), ("int8", row["int8"])]:
+                cells = [row["row"], f"{row['batch']} × {row['length']:,}", stored, _mib(ours["nbytes"])]
+                cells += [_ms(ours["seconds"]), _ms(ours["shared_seconds"]), f"{ours['share_of_copy_rate']:.0%}"]
+                peer = [_ms(row["sdpa_seconds"]), f"{ours['speedup']:.2f}×"] if ours["speedup"] else []
+                table.add_row(*cells, *peer)
+        yield table
+    if found := report.get("decode_window"):
+        yield f"\nOne token under {found[0]['method']}"
+        table = printing.table("tokens", "ms", "MiB")
+        for row in found:
+            table.add_row(f"{row['tokens']:,}", _ms(row["seconds"]), f"{row['nbytes'] / 2**20:.1f}")
+        yield table
 
 
 def _extremes(report: dict[str, Any]) -> Iterator[Table | str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from foveate.analysis.bench.decoding import DECODING_SIZES, decode_row, decode_window
 from foveate.analysis.bench.extremes import EXTREMES
 from foveate.analysis.bench.floor import Rates, visible_pairs
 from foveate.analysis.bench.ladder import ROWS, make_row
@@ -15,7 +16,8 @@ from foveate.analysis.bench.race import Entry, Race, Yardsticks
 from foveate.analysis.measuring import environment, usable_device
 
 MAKERS = dict.fromkeys(ROWS, make_row) | dict.fromkeys(METHOD_ROWS, make_method_row)
-NAMES = (*MAKERS, *EXTREMES)
+OTHERS = {"decode-window": decode_window, **EXTREMES}
+NAMES = (*MAKERS, *DECODING_SIZES, *OTHERS)
 SHORTEST, LONGEST = 128, 2**17
 LONGEST_WITH_MASKS = 16384  # a dense bias of this length takes 8 GiB
 GENERAL_PEERS = ("FlexAttention", "masked SDPA")  # those that take any pattern
@@ -56,9 +58,12 @@ def bench(
     report: dict[str, Any] = {"environment": environment(place), "dtype": str(dtype).removeprefix("torch.")}
     report["rates"] = rates._asdict()
     report |= {"rows": rows, "sparse_geometric_means": _means([row for row in rows if row["kind"] in counted])}
-    for name in [name for name in EXTREMES if name in names]:
+    for name in [name for name in DECODING_SIZES if name in names]:
         progress(name)
-        report[name.replace("-", "_")] = EXTREMES[name](place, dtype)
+        report.setdefault("decoding", []).append(decode_row(name, place, dtype, rates, random_shapes, length, peers))
+    for name in [name for name in OTHERS if name in names]:
+        progress(name)
+        report[name.replace("-", "_")] = OTHERS[name](place, dtype)
     return report
 
 

@@ -77,7 +77,7 @@ class Race:
             try:
                 runner, found = self._enter(peer, backward, packed)
                 if not peer.is_yardstick:
-                    _check_agreement(found, expected)
+                    check_agreement(found, expected)
                 runners.append(runner)
             except Exception as error:
                 failed.append(Entry(peer.name, peer.setting, problem=_first_line(error)))
@@ -152,8 +152,8 @@ def _repeat(call: Callable[[Packed | None], object], packings: list[Packed | Non
         call(packed)
 
 
-def _check_agreement(found: list[Tensor], expected: list[Tensor]) -> None:
-    limit = 1e-4 if expected[0].dtype == torch.float32 else 2e-2
+def check_agreement(found: list[Tensor], expected: list[Tensor], limit: float | None = None) -> None:
+    limit = limit or (1e-4 if expected[0].dtype == torch.float32 else 2e-2)
     for theirs, ours in zip(found, expected):
         error = float((theirs - ours).norm(dtype=torch.float32) / ours.norm(dtype=torch.float32))
         if not error <= limit:

@@ -1,0 +1,147 @@
+"""One new token against a paged cache, beside SDPA on a contiguous one."""
+
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from foveate.analysis.bench.extremes import SINKS
+from foveate.analysis.bench.floor import Rates
+from foveate.analysis.bench.ladder import Draw, Size
+from foveate.analysis.bench.race import check_agreement
+from foveate.analysis.measuring import median_seconds, medians_in_turns, timed
+from foveate.cache import PagedCache
+from foveate.cache.decoders import PatternDecoder
+from foveate.cache.reading import Reading
+from foveate.cache.table import pages_for
+from foveate.kernels.paging import PAGE
+from foveate.methods.base import Result
+from foveate.patterns import Causal
+
+DECODING_SIZES = {"decode-long": Size(1, 32, 8, 131072, 128), "decode-batch": Size(32, 32, 8, 8192, 128)}
+WINDOW_SIZE, WINDOW_LENGTHS = Size(1, 32, 8, 0, 128), (2048, 32768)
+CHUNK = 8192  # tokens in one step of filling
+ROUNDS = 11
+INT8_ERROR = 0.05  # of the result's norm
+REAL, BARE = 0, 1  # layers
+
+
+def decode_row(
+    name: str, device: torch.device, dtype: torch.dtype, rates: Rates, seed: int | None, length: int | None, peers: bool
+) -> dict[str, Any]:
+    """The caches are large, so each is made, timed and dropped before the next."""
+    size = Draw(name, seed).size(DECODING_SIZES[name])
+    tokens = _Tokens(size._replace(length=length or size.length), device, dtype)
+    expected, peer_seconds = _contiguous(tokens) if peers else (None, None)
+    row: dict[str, Any] = {"row": name, **tokens.size._asdict(), "sdpa_seconds": peer_seconds}
+    for storage, stored in [("own", None), ("int8", torch.int8)]:
+        out, figures = _paged(tokens, stored)
+        expected = out if expected is None else expected
+        check_agreement([expected], [out], INT8_ERROR if stored else None)
+        row[storage] = figures | {
+            "speedup": peer_seconds and peer_seconds / figures["seconds"],
+            "share_of_copy_rate": figures["nbytes"] / figures["seconds"] / rates.bytes_per_second,
+        }
+    return row
+
+
+def decode_window(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
+    """A whole step of one layer. A sample is a page of tokens, so that it includes an eviction."""
+
+    def page_of_tokens(cache: PagedCache, sequences: list[int], tokens: _Tokens) -> None:
+        for _ in range(PAGE):
+            cache.extend(sequences)
+            cache.attend(*tokens.new)
+
+    caches, calls = [PagedCache(_Unasked(SINKS)) for _ in WINDOW_LENGTHS], []
+    for cache, length in zip(caches, WINDOW_LENGTHS):
+        tokens = _Tokens(WINDOW_SIZE._replace(length=length), device, dtype)
+        calls.append(partial(page_of_tokens, cache, tokens.fill(cache, [REAL]), tokens))
+    return [
+        {"method": repr(SINKS), "tokens": length, "seconds": seconds / PAGE, "nbytes": cache.nbytes}
+        for length, seconds, cache in zip(WINDOW_LENGTHS, medians_in_turns(calls, device, ROUNDS), caches)
+    ]
+
+
+class _Unasked(PatternDecoder):
+    """Attends only where it is timed, since a prefill of these lengths would take minutes.
+
+    The first layer of a step works out the indices of pages for all. Here a layer of one feature does only that.
+    """
+
+    def attend(self, reading: Reading) -> Result:
+        q = reading.call.q
+        if reading.step.is_short:
+            if reading.layer == REAL:
+                return super().attend(reading)
+            reading.step.visits(self.method, q.shape[1], q.device)
+        return q, None
+
+
+class _Tokens:
+    """Random keys and values that can be made again piece by piece, and the token that follows them."""
+
+    def __init__(self, size: Size, device: torch.device, dtype: torch.dtype) -> None:
+        self.size, self.device, (batch, heads, kv_heads, length, features) = size, device, size
+        draw = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
+        q, k, v = (draw(batch, count, 1, features) for count in (heads, kv_heads, kv_heads))
+        self.new = q, k, v
+        self._chunk = draw(2, 1, kv_heads, min(CHUNK, length), features)
+        self._shifts = draw(batch, -(-length // CHUNK), 2, 1, kv_heads, 1, features)
+
+    def old(self, sequence: int) -> Iterator[tuple[int, Tensor]]:
+        """Where each chunk starts, and its keys and values."""
+        for start, shift in zip(range(0, self.size.length - 1, CHUNK), self._shifts[sequence]):
+            yield start, self._chunk[:, :, :, : self.size.length - 1 - start] + shift
+
+    def fill(self, cache: PagedCache, layers: list[int]) -> list[int]:
+        sequences = [cache.add() for _ in range(self.size.batch)]
+        for row, sequence in enumerate(sequences):
+            for _, (k, v) in self.old(row):
+                cache.extend([sequence], k.shape[2])
+                for layer in layers:
+                    cache.attend(*_for_layer((k, k, v), layer), layer)
+        return sequences
+
+
+def _for_layer(inputs: tuple[Tensor, Tensor, Tensor], layer: int) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = inputs
+    return (q, k, v) if layer == REAL else (q[..., :1], k[:, :1, :, :1], v[:, :1, :, :1])
+
+
+def _paged(tokens: _Tokens, stored: torch.dtype | None) -> tuple[Tensor, dict[str, float]]:
+    pages = tokens.size.batch * pages_for(tokens.size.length)
+    cache = PagedCache(_Unasked(Causal()), layers=2, dtype=stored, pages=pages)
+    sequences, bare = tokens.fill(cache, [BARE, REAL]), _for_layer(tokens.new, BARE)
+
+    def begin() -> None:
+        cache.extend(sequences)
+        cache.attend(*bare, BARE)
+
+    samples = []
+    for _ in range(ROUNDS):
+        shared = timed(begin, tokens.device)[1]
+        out, seconds = timed(partial(cache.attend, *tokens.new), tokens.device)
+        samples.append((seconds, shared))
+        for sequence in sequences:
+            cache.roll_back(sequence, 1)
+    seconds, shared = map(statistics.median, zip(*samples))
+    return out, {"seconds": seconds, "shared_seconds": shared, "nbytes": cache.nbytes}
+
+
+def _contiguous(tokens: _Tokens) -> tuple[Tensor, float]:
+    """The result and seconds of SDPA, with a group's heads as heads or as rows, whichever is faster."""
+    (batch, _, kv_heads, length, features), (q, *new) = tokens.size, tokens.new
+    k, v = held = q.new_empty(2, batch, kv_heads, length, features)
+    held[:, :, :, -1:] = torch.stack(new)
+    for sequence in range(batch):
+        for start, chunk in tokens.old(sequence):
+            held[:, sequence, None, :, start : start + chunk.shape[3]] = chunk
+    as_heads = partial(scaled_dot_product_attention, q, k, v, enable_gqa=True)
+    as_rows = partial(scaled_dot_product_attention, q.view(batch, kv_heads, -1, features), k, v)
+    fastest = min(as_heads, as_rows, key=partial(median_seconds, device=tokens.device))
+    return fastest().reshape(q.shape), median_seconds(fastest, tokens.device, repeats=ROUNDS)
