@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from foveate import methods
+from foveate.cache.decoders.adaptive import AdaptiveDecoder
 from foveate.cache.decoders.base import CAUSAL, Decoder, PatternDecoder
 from foveate.cache.decoders.blocks import LayoutDecoder, PooledDecoder, RouterDecoder
 from foveate.cache.decoders.bucketed import BucketDecoder
@@ -24,6 +25,7 @@ DECODERS: dict[type[Method], Callable[[Any], Decoder]] = {
     methods.LearnedBlocks: LayoutDecoder,
     methods.LSH: BucketDecoder,
     methods.Routing: BucketDecoder,
+    methods.Adaptive: AdaptiveDecoder,
     methods.Mix: lambda method: MixDecoder(method, decoder_for),
     methods.ByLength: lambda method: ByLengthDecoder(method, decoder_for),
 }
