@@ -91,13 +91,15 @@ def _channel_scales(k: Tensor, rows: Tensor, scales: Tensor, writes: Writes) -> 
     A few channels of keys are far larger than the rest, and stay so from token to token. So a page takes the channels'
     sizes from what is known when it opens, and keeps them. A token that exceeds them only gets a larger scale itself.
     """
+    pages = writes.slots // PAGE
+    if k.is_cpu and not writes.opens.any():
+        return scales.index_select(1, pages)
     sizes = k.new_zeros(len(k), len(writes.latest), k.shape[2])
     sizes.scatter_reduce_(1, rows[:, None].expand_as(k), k.abs().nan_to_num_(0, 0), "amax")
     before = scales.index_select(1, writes.latest.clamp(min=0)).where(writes.latest[:, None] >= 0, 0)
     # One token may be near zero in any channel.
     sizes = sizes.float().maximum(before * MEMORY)
     sizes = sizes.maximum(sizes.sort().values[..., k.shape[2] // 2, None]).clamp_(min=1e-20).to(scales.dtype)
-    pages = writes.slots // PAGE
     found = sizes.index_select(1, rows).where(writes.opens[:, None] > 0, scales.index_select(1, pages))
     scales.index_copy_(1, pages, found)
     return found
