@@ -9,6 +9,9 @@ from test_cache import draw, drawn_sizes, in_chunks, step
 from torch.testing import assert_close
 
 import foveate as fv
+from foveate.kernels import Scoring
+from foveate.methods.base import Call
+from foveate.planning import Packing
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 LINEAR = [
@@ -170,3 +173,17 @@ def test_adaptive_on_a_cpu_reads_all_pages_once_it_needs_many(monkeypatch):
     k[:, :, 64:128] = -q[:, ::2, -1:] - q[:, 1::2, -1:]  # the one page that it would leave out
     found = in_chunks(cache, [cache.add()], (q, k, v), [700, 1])
     assert_close(found[:, :, -1:], fv.attention(q[:, :, -1:], k, v), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("text", METHODS)
+def test_half_precision_stored_without_attending_survives_inference_mode_and_copying(text):
+    inputs, method = [x.bfloat16() for x in draw(301)], fv.parse(text).eval()
+    cache = fv.PagedCache(method)
+    with torch.inference_mode():
+        cache.extend([sequence := cache.add()], 300)
+        cache.store(Call(*(x[:, :, :300] for x in inputs), Packing(), Scoring(0.25), fv.Causal()), 0)
+    expected = fv.attention(*(x.float() for x in inputs), method)[:, :, 300:]
+    for one in (copy.deepcopy(cache), cache):
+        found = step(one, [sequence], [x[:, :, 300:] for x in inputs])
+        assert found.dtype == torch.bfloat16
+        assert (found - expected).norm() < 2**-6 * expected.norm()

@@ -15,10 +15,10 @@ from foveate.methods.base import Result, is_free_to_read
 
 LATEST = 3  # pages that a query always sees, its own included, besides the first
 REACH = 0.3  # of the ranges' bound on a score, which is so loose that it would pick every page
-CAUTION = 8  # the errors of dropped pages add up, and their weights are only estimates
+CAUTION = 100  # the errors of dropped pages add up, and their weights are only estimates
 # A CPU copies picked pages before it reads them, and reads all pages where they lie.
-CPU_FEWEST_KEYS = 8192
-CPU_MOST_PICKED = 0.25
+CPU_FEWEST_KEYS = 16384
+CPU_MOST_PICKED = 0.4
 
 
 class AdaptiveDecoder(Decoder):
