@@ -157,11 +157,19 @@ def test_int8_is_accurate_beside_outlier_channels_in_about_half_the_bytes(prompt
     assert caches[0].nbytes <= 0.55 * caches[1].nbytes
 
 
+def test_int8_does_not_take_its_scales_from_a_sink(device):
+    q, k, v = draw(140, size=64, device=device)
+    k[:, :, 0] *= torch.where(torch.arange(64, device=device) < 20, 3, 0.01)
+    cache, exact = fv.PagedCache(dtype="int8"), fv.attention(q, k, v, fv.Causal())
+    assert (in_chunks(cache, [cache.add()], (q, k, v), [1] * 140) - exact).norm() < 0.025 * exact.norm()
+
+
 def test_it_survives_inference_mode_and_copying_and_refuses_gradients():
     inputs, cache = draw(101), fv.PagedCache()
     with torch.inference_mode():
         step(cache, [sequence := cache.add()], [x[:, :, :100] for x in inputs])
-    for one in (copy.deepcopy(cache), cache):
+        twin = copy.deepcopy(cache)
+    for one in (twin, cache):
         found = step(one, [sequence], [x[:, :, 100:].requires_grad_() for x in inputs])
         assert_close(found, fv.attention(*inputs, fv.Causal())[:, :, 100:])
     with pytest.raises(RuntimeError, match="no gradients"):

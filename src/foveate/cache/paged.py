@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ class PagedCache:
         self._sequences: dict[int, Sequence] = {}
         self._buffers: dict[tuple[int, int], Buffers] = {}
         self._step: Step | None = None
-        self._next_name = 0
+        self._next_name, self._distinct = 0, list(dict.fromkeys(self._decoders))
 
     @property
     def nbytes(self) -> int:
@@ -102,6 +102,8 @@ class PagedCache:
         self._abandon_step()
         self._memory.table.release(found := self._find(sequence), found.pages)
         del self._sequences[sequence]
+        if not self._sequences and not self._memory.is_fixed:
+            self._memory.repack({})
 
     def roll_back(self, sequence: int, tokens: int) -> None:
         """Forget a sequence's last tokens. If the tokens before them need what has been evicted, this raises."""
@@ -116,7 +118,9 @@ class PagedCache:
         if (length := found.length - whole_number(tokens, "tokens", 0)) < 0:
             raise ValueError(f"sequence {sequence} has {found.length} tokens, so it cannot roll back {tokens}")
         # Nothing within the margin has gone, unless an earlier roll back has used that up.
-        is_whole = not self._needed((x for x in range(pages_for(length)) if x not in found.pages), length)
+        edges = [-1, *(number for number in found.pages if number * PAGE < length), pages_for(length)]
+        gaps = [range(left + 1, right) for left, right in pairwise(edges) if left + 1 < right]
+        is_whole = not any(self._needs(length, gap) and self._needed(gap, length) for gap in gaps)
         if length and not (is_whole and all(x.can_return_to(found, n, length) for n, x in enumerate(self._decoders))):
             raise ValueError(
                 f"sequence {sequence} cannot roll back {tokens} tokens, since position {length} needs tokens that have "
@@ -132,7 +136,9 @@ class PagedCache:
             tokens: How many each gets, or a `(batch, length)` mask in which True marks a real one.
         """
         self._abandon_step()
-        found, (length, real) = [self._find(name) for name in sequences], _checked_tokens(tokens)
+        if isinstance(sequences, int):
+            raise TypeError(f"a step takes a list of sequences, such as [{sequences}]")
+        found, (length, real) = [self._find(int(name)) for name in sequences], _checked_tokens(tokens)
         if not found or len(set(found)) < len(found) or (real is not None and len(real) != len(found)):
             raise ValueError("a step takes one or more different sequences, and a row of its mask for each")
         step = Step(found, length, None if real is None or real.all() else real, self.margin)
@@ -207,7 +213,7 @@ class PagedCache:
     def _layer_for(self, call: Call, layer: int) -> tuple[Step, Pool]:
         step, (batch, _, q_len, kv_len) = self._step, call.shape
         if step is None or layer in step.done:
-            raise ValueError(f"layer {layer} has no step to run: call extend(sequences, tokens) before each pass")
+            raise ValueError(f"layer {layer} has no step to run: call extend first, and change no sequence meanwhile")
         if (batch, q_len, kv_len) != (len(step.sequences), step.length, step.length):
             raise ValueError(
                 f"the step has {step.length} tokens for each of {len(step.sequences)} sequences, "
@@ -244,8 +250,10 @@ class PagedCache:
 
     def _needed(self, numbers: Iterable[int], query: int) -> list[int]:
         """Those of a sequence's pages that matter from a position on."""
-        decoders, query = list(dict.fromkeys(self._decoders)), max(query, 0)
-        return [x for x in numbers if any(one.needs(query, x * PAGE, (x + 1) * PAGE) for one in decoders)]
+        return [number for number in numbers if self._needs(query, range(number, number + 1))]
+
+    def _needs(self, query: int, pages: range) -> bool:
+        return any(one.needs(max(query, 0), pages.start * PAGE, pages.stop * PAGE) for one in self._distinct)
 
     def _spares(self) -> dict[Sequence, int]:
         """Room for the most that each sequence holds while it opens another page.
@@ -255,7 +263,8 @@ class PagedCache:
         spares = {}
         for sequence in self._sequences.values():
             last = (sequence.length - 1) // PAGE
-            most = len(self._needed(range(last + 1), last * PAGE + 1 - self.margin)) + 1
+            near = {max(number - back, 0) for number in (*sequence.pages, last) for back in (0, 1)}
+            most = len(self._needed(near, last * PAGE + 1 - self.margin)) + 1
             spares[sequence] = max(most - len(sequence.pages), 1)
         return spares
 

@@ -1,12 +1,13 @@
 """One layer's pages of keys and values."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from foveate.kernels.paging import MOST_QUERIES, PAGE, Pages
+from foveate.kernels.paging import GUESS_SPREAD, MOST_QUERIES, PAGE, Pages
 from foveate.kernels.tensors import wide
 
 MEMORY = 0.9  # a new page's channel scales are at least this share of the page's before
@@ -31,6 +32,11 @@ class Pool:
             tensors += [k.new_empty(*shape, *rest, dtype=torch.bfloat16) for rest in ([k.shape[3]], [PAGE, 2])]
         self.pages = Pages(*tensors)
         self.extras: dict[Hashable, Tensor] = {}
+
+    @torch.inference_mode(False)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy that is made in inference mode must be written to outside it as well."""
+        vars(self).update(tree_map_only(Tensor, lambda x: x.clone() if x.is_inference() else x, state))
 
     @property
     def nbytes(self) -> int:
@@ -99,7 +105,12 @@ def _channel_scales(k: Tensor, rows: Tensor, scales: Tensor, writes: Writes) -> 
     before = scales.index_select(1, writes.latest.clamp(min=0)).where(writes.latest[:, None] >= 0, 0)
     # One token may be near zero in any channel.
     sizes = sizes.float().maximum(before * MEMORY)
-    sizes = sizes.maximum(sizes.sort().values[..., k.shape[2] // 2, None]).clamp_(min=1e-20).to(scales.dtype)
+    sizes = sizes.maximum(sizes.sort().values[..., k.shape[2] // 2, None]).clamp_(min=1e-20)
+    # A text's first token is a sink, whose channels tell nothing of the others'. With few more, the scales are kept
+    # close together. They are negative, which changes no product, but leaves them out of the next page's maximum.
+    counts = torch.zeros_like(writes.latest).index_add_(0, rows, torch.ones_like(rows))
+    is_guess = ((writes.latest < 0) & (counts <= MOST_QUERIES))[:, None]
+    sizes = sizes.where(~is_guess, -sizes.maximum(sizes.amax(2, keepdim=True) / GUESS_SPREAD)).to(scales.dtype)
     found = sizes.index_select(1, rows).where(writes.opens[:, None] > 0, scales.index_select(1, pages))
     scales.index_copy_(1, pages, found)
     return found

@@ -108,14 +108,17 @@ class Step:
         return Writes(tokens, slots, opens, torch.tensor(latest))
 
 
+def sent(x: Tensor, device: torch.device) -> Tensor:
+    """From the host, without waiting for the kernels that are queued on the device."""
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+
+
 def _moved(x: Any, buffer: Tensor | None, device: torch.device) -> Any:
-    """A field of a step's indices, on its device. The copy does not wait for the kernels that are queued there."""
+    """A field of a step's indices, on its device."""
     if not isinstance(x, Tensor):
         return x
-    is_pinned = device.type == "cuda"
-    x = x.pin_memory() if is_pinned else x
     if buffer is None:
-        return x.to(device, non_blocking=is_pinned)
+        return sent(x, device)
     with torch.inference_mode():  # in which the buffer may have been made
-        buffer.copy_(x, is_pinned)
+        buffer.copy_(sent(x, device))
     return buffer

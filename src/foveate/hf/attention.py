@@ -14,11 +14,12 @@ from foveate.engine.work import Work
 from foveate.hf import batching, buckets
 from foveate.hf.calls import call_for
 from foveate.hf.handles import Handle
+from foveate.hf.layers import method_of
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask, from_argument
 from foveate.hf.recording import record
 from foveate.kernels.scoring import Bias, Scoring
-from foveate.methods.base import Call, Method, checked_method, outside_graphs, run
+from foveate.methods.base import Call, Method, outside_graphs, run
 from foveate.patterns import Causal, Full, Pattern, Rule
 from foveate.planning import Packing
 
@@ -58,7 +59,7 @@ def attend(
     bias = _bias(buckets.received(module, position_bias), mask, q, k)
     if bias is not None:
         scoring = scoring._replace(bias=bias)
-    method = checked_method(getattr(module, "foveate_method", None))
+    method = method_of(module)
     if isinstance(method, Method) and not mask.is_local:
         out = _run_method(module, q, k, v, mask, method, scoring, arguments)
     else:

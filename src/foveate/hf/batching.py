@@ -13,13 +13,13 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 from foveate import engine
 from foveate.cache.seeing import mask_of
 from foveate.hf.calls import call_for, leaves
-from foveate.hf.layers import is_causal, is_local, self_attention_layers
+from foveate.hf.layers import is_causal, is_local, method_of, self_attention_layers
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask
 from foveate.hf.switching import NAME
 from foveate.kernels.paging import PAGE
 from foveate.kernels.scoring import Scoring
-from foveate.methods.base import Method, checked_method, run
+from foveate.methods.base import Method, run
 from foveate.patterns import Causal, Full, Pattern, Window
 
 _KINDS = _WHOLE, _SLIDING = "full_attention", "sliding_attention"
@@ -90,7 +90,7 @@ def _shared(arguments: dict[str, Any]) -> dict[Any, Any]:
 
 def _step(layer: Any, arguments: dict[str, Any]) -> _Step:
     """The first layer with a method works it out, and the others find it."""
-    method, kind, shared = _method(layer), _kind(layer), _shared(arguments)
+    method, kind, shared = method_of(layer), _kind(layer), _shared(arguments)
     # Each layer has its own copy of a method that is not a pattern, and all such copies split a step alike.
     key = method if isinstance(method, Pattern) else Method, kind
     if key not in shared:
@@ -98,10 +98,6 @@ def _step(layer: Any, arguments: dict[str, Any]) -> _Step:
         shared[key] = _split(_requests(layer, arguments), own, method, arguments["cu_seq_lens_q"].device)
     step = shared[key]
     return step if key[0] is method else step._replace(parts=[x._replace(method=method) for x in step.parts])
-
-
-def _method(layer: nn.Module) -> Pattern | Method:
-    return checked_method(getattr(layer, "foveate_method", None))
 
 
 def _kind(layer: Any) -> str:
@@ -115,9 +111,11 @@ def _requests(layer: nn.Module, arguments: dict[str, Any]) -> list[_Request]:
     of_queries, of_keys = arguments["cu_seq_lens_q"], arguments["cu_seq_lens_k"]
     queries, keys = of_queries.diff(), (of_keys[_kind(layer)] if isinstance(of_keys, dict) else of_keys).diff()
     dropped = torch.zeros_like(keys)
-    if _kind(layer) == _SLIDING and not isinstance(_method(layer), Full):
+    if _kind(layer) == _SLIDING and not isinstance(method_of(layer), Full):
         if (positions := arguments.get("position_ids")) is None:
-            _refuse(f"{_method(layer)!r} needs positions, which {type(layer).__name__} is not given: list None for it")
+            _refuse(
+                f"{method_of(layer)!r} needs positions, which {type(layer).__name__} is not given: list None for it"
+            )
         dropped = (positions[0, of_queries[1:] - 1] + 1 - keys).clamp(min=0)
     return list(map(_Request._make, torch.stack([queries, keys, dropped], 1).tolist()))
 
@@ -229,7 +227,7 @@ def _check_layers(model: Any, layers: list[nn.Module]) -> None:
     for layer in layers:
         if (kind := _kind(layer)) not in _KINDS or (kind == _SLIDING) != is_local(layer):
             _refuse(f"transformers keeps {type(layer).__name__} as {kind}, which is not the layer's own mask")
-        for leaf in leaves(_method(layer)):
+        for leaf in leaves(method_of(layer)):
             if not leaf.goes_by_position():
                 _refuse(f"{leaf!r} depends on a call's slots or length, and the requests share one row")
     # A step of one token, with no cache, meets every other refusal that does not depend on the length.

@@ -23,6 +23,7 @@ from foveate.hf.streaming import renumbered
 from foveate.methods.base import Call, Method
 from foveate.patterns.base import whole_number
 
+LONGEST_DRAFT = 256  # a pass holds a prompt too, which need not be kept
 ROUGH_POSITION = 2**15  # from here on, a model's float32 angles can be wrong by more than a thousandth of a radian
 
 
@@ -127,7 +128,7 @@ class Cache(transformers.Cache):
         self._pass = _Pass([])
 
     def activate_past_recording(self, **unused: Any) -> None:
-        """`generate` is about to check drafts, of any length, so `crop` must be able to undo a whole pass."""
+        """`generate` is about to check drafts, so `crop` must be able to undo one."""
         self._is_drafting = True
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -207,7 +208,7 @@ class Cache(transformers.Cache):
         self._check_past(mask)
         real = None if mask.key_mask is None else mask.key_mask.cpu().expand(mask.batch, -1)
         for group in self._groups:
-            group.paged.margin = max(self._least_margin, mask.q_len * self._is_drafting)
+            group.paged.margin = max(self._least_margin, min(mask.q_len, LONGEST_DRAFT) * self._is_drafting)
             group.paged.extend(group.sequences, mask.q_len if real is None else real)
         added = (
             [[]] * mask.batch if real is None else [((~row).nonzero()[:, 0] + self._length).tolist() for row in real]

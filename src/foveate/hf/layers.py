@@ -11,6 +11,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from foveate.engine.arguments import LARGEST_HEAD
+from foveate.methods.base import Method, checked_method
+from foveate.patterns import Pattern
 
 # What a layer may hand to its attention function: foveate honours it, or it cannot change the result.
 _UNDERSTOOD = frozenset(
@@ -48,6 +50,10 @@ def parts(model: nn.Module) -> list[PreTrainedModel]:
     if found := [module for module in modules if isinstance(module, PreTrainedModel)]:
         return found
     raise TypeError(f"fv.hf takes a transformers model, not {type(model).__name__}")
+
+
+def method_of(layer: nn.Module) -> Pattern | Method:
+    return checked_method(getattr(layer, "foveate_method", None))
 
 
 def self_attention_layers(model: nn.Module) -> list[nn.Module]:

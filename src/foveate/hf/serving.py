@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from foveate.hf.calls import check_options
-from foveate.hf.layers import is_causal, is_local, parts, self_attention_layers
+from foveate.hf.layers import is_causal, is_local, method_of, parts, self_attention_layers
 from foveate.hf.masks import ModelMask
 from foveate.hf.switching import NAME
-from foveate.methods.base import Call, Method, checked_method
+from foveate.methods.base import Call, Method
 from foveate.patterns import Chunks, Full, Pattern, Rule, Window
 
 _KINDS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
@@ -24,11 +24,11 @@ class Served(NamedTuple):
     depth: int  # the model's layers. A pass through fewer would look like one that failed, and be forgotten.
 
     def check(self, layer: Any, call: Call, mask: object, arguments: dict[str, Any]) -> ModelMask:
-        method = _method(layer)
+        method = method_of(layer)
         if method is not self.method and method != self.method:
             raise ValueError(
                 f"this cache was made for {self.method!r}, but the model has been switched again, to {method!r}, "
-                "or is another model: make a new fv.hf.Cache"
+                "or is another model, or was unpickled apart from it: make a new fv.hf.Cache"
             )
         if not isinstance(mask, ModelMask):
             problem = "an attention mask that is not the model's own: give attention_mask two axes"
@@ -72,17 +72,13 @@ def served_layers(model: nn.Module) -> list[Served]:
     elif any(layer.config._attn_implementation != NAME for layer in layers):
         problem = "it is not switched to foveate, so call fv.hf.apply(model) first"
     else:
-        return [Served(_method(layer), *_own_mask(layer, config), layer.config.num_hidden_layers) for layer in layers]
+        return [Served(method_of(layer), *_own_mask(layer, config), layer.config.num_hidden_layers) for layer in layers]
     raise ValueError(f"fv.hf.Cache cannot serve {type(model).__name__}: {problem}")
 
 
 def cache_keyword(model: nn.Module) -> str:
     """Newer versions of transformers have renamed it, and warn of the old name."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-
-def _method(layer: nn.Module) -> Pattern | Method:
-    return checked_method(getattr(layer, "foveate_method", None))
 
 
 def _own_mask(layer: Any, config: Any) -> tuple[Pattern, int | None]:

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from foveate.cache.decoders.base import CAUSAL, Choices, Decoder, longest, sent
+from foveate.cache.decoders.base import CAUSAL, Choices, Decoder, longest
 from foveate.cache.reading import Reading
+from foveate.cache.step import sent
 from foveate.functional import merge
 from foveate.kernels.cpu.paging import read
 from foveate.kernels.paging import PAGE

@@ -3,7 +3,6 @@
 from copy import copy
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from foveate.cache.reading import Reading
@@ -101,11 +100,6 @@ class Choices(NamedTuple):
 
     def only(self, words: Tensor) -> Visits:
         return Visits(self.causal.pages, (self.causal.words & words).contiguous(), {})
-
-
-def sent(x: Tensor, device: torch.device) -> Tensor:
-    """From the host, without waiting for the kernels that are queued on the device."""
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
 def longest(step: Step) -> int:

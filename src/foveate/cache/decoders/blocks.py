@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from foveate.cache.decoders.base import Choices, Decoder, PatternDecoder, longest, sent
+from foveate.cache.decoders.base import Choices, Decoder, PatternDecoder, longest
 from foveate.cache.reading import Reading
 from foveate.cache.seeing import words_between
+from foveate.cache.step import sent
 from foveate.kernels.paging import PAGE
 from foveate.methods import LearnedBlocks, Pooled, Router
 from foveate.methods.base import Call, Result

@@ -6,9 +6,9 @@ from collections.abc import Callable, Container
 import torch
 from torch import Tensor
 
-from foveate.cache.decoders.base import CAUSAL, Decoder, longest, sent
+from foveate.cache.decoders.base import CAUSAL, Decoder, longest
 from foveate.cache.reading import Reading
-from foveate.cache.step import Step
+from foveate.cache.step import Step, sent
 from foveate.cache.table import Sequence
 from foveate.engine.arguments import LONGEST
 from foveate.methods import ByLength, Method, Mix

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate.cache.decoders.base import Decoder, sent
+from foveate.cache.decoders.base import Decoder
 from foveate.cache.reading import Reading
+from foveate.cache.step import sent
 from foveate.cache.table import Sequence, pages_for
 from foveate.kernels.paging import PAGE
 from foveate.methods import Linear, LocalLinear, Performer
