@@ -15,12 +15,12 @@ from foveate.cache.decoders import Decoder, PatternDecoder, decoder_for
 from foveate.cache.memory import Memory
 from foveate.cache.pool import Pool
 from foveate.cache.reading import Reading
-from foveate.cache.step import Buffers, Found, Step
+from foveate.cache.step import YOUNG, Buffers, Found, Step
 from foveate.cache.table import Sequence, pages_for
 from foveate.engine.arguments import LONGEST, checked_inputs, checked_scoring
 from foveate.engine.passes import with_dense_features
 from foveate.kernels.paging import MOST_QUERIES, PAGE
-from foveate.methods.base import Call, Method, checked_method
+from foveate.methods.base import Call, Method, checked_method, only_real
 from foveate.patterns import Causal, Pattern
 from foveate.patterns.base import whole_number
 from foveate.planning import Packing
@@ -166,6 +166,10 @@ class PagedCache:
         self.extend(sequences, tokens)
         step = self._step
         assert step is not None
+        if self._memory.dtype == torch.int8 and min(step.starts) <= YOUNG:
+            raise ValueError(
+                f"int8 finds its scales in a sequence's first {YOUNG + 1} tokens: take ordinary steps for those"
+            )
         step.make_static(self._buffers.setdefault((len(step.sequences), tokens), {}), len(self._memory.table.taken))
         yield
         if self._step is step:
@@ -203,6 +207,9 @@ class PagedCache:
     def _run(self, call: Call, layer: int, action: Callable[[Reading], Found]) -> Found:
         (step, pool), (q, k, v) = self._layer_for(call, layer), map(with_dense_features, call[:3])
         with torch.set_grad_enabled(False), torch._C._DisableAutocast():
+            if step.young:
+                places = [step.sequences[row].pages[0] for row in step.young]
+                pool.recalibrate(only_real(k, step.key_mask(q.device))[step.young], places)
             pool.write(k, v, step.writes(q.device))
             found = action(Reading(Call(q, k, v, Packing(step.key_mask(q.device)), *call[4:]), step, layer, pool))
         step.done.add(layer)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from foveate.kernels.paging import GUESS_SPREAD, MOST_QUERIES, PAGE, Pages
+from foveate.kernels.paging import MOST_QUERIES, PAGE, Pages
 from foveate.kernels.tensors import wide
 
 MEMORY = 0.9  # a new page's channel scales are at least this share of the page's before
@@ -67,6 +67,20 @@ class Pool:
         keys.flatten(1, 2).index_copy_(1, writes.slots, k.to(keys.dtype))
         values.flatten(1, 2).index_copy_(1, writes.slots, v.to(values.dtype))
 
+    def recalibrate(self, k: Tensor, places: list[int]) -> None:
+        """Widen the channel scales of one page for each row of `k`, and quantise that page's keys again.
+
+        A text's first token is a sink, whose channels tell nothing of the others', so a page that it opened alone is
+        revised for the next few.
+        """
+        keys, _, channel_scales, token_scales = self.pages
+        if channel_scales is not None and token_scales is not None:
+            before, sizes = channel_scales[:, places], k.abs().nan_to_num_(0, 0).amax(2).transpose(0, 1)
+            channel_scales[:, places] = after = _floored(sizes.float().maximum(before))
+            exact = keys[:, places] * token_scales[:, places, :, :1].float() * (before.float() / after)[:, :, None]
+            whole, token_scales[:, places, :, :1] = _quantised(exact)
+            keys[:, places] = whole.to(keys.dtype)
+
     def copy(self, sources: list[int], targets: list[int]) -> None:
         places = torch.tensor([sources, targets], device=self.pages.keys.device)
         for x in self._tensors():
@@ -103,20 +117,18 @@ def _channel_scales(k: Tensor, rows: Tensor, scales: Tensor, writes: Writes) -> 
     sizes = k.new_zeros(len(k), len(writes.latest), k.shape[2])
     sizes.scatter_reduce_(1, rows[:, None].expand_as(k), k.abs().nan_to_num_(0, 0), "amax")
     before = scales.index_select(1, writes.latest.clamp(min=0)).where(writes.latest[:, None] >= 0, 0)
-    # One token may be near zero in any channel.
-    sizes = sizes.float().maximum(before * MEMORY)
-    sizes = sizes.maximum(sizes.sort().values[..., k.shape[2] // 2, None]).clamp_(min=1e-20)
-    # A text's first token is a sink, whose channels tell nothing of the others'. With few more, the scales are kept
-    # close together. They are negative, which changes no product, but leaves them out of the next page's maximum.
-    counts = torch.zeros_like(writes.latest).index_add_(0, rows, torch.ones_like(rows))
-    is_guess = ((writes.latest < 0) & (counts <= MOST_QUERIES))[:, None]
-    sizes = sizes.where(~is_guess, -sizes.maximum(sizes.amax(2, keepdim=True) / GUESS_SPREAD)).to(scales.dtype)
+    sizes = _floored(sizes.float().maximum(before * MEMORY))
     found = sizes.index_select(1, rows).where(writes.opens[:, None] > 0, scales.index_select(1, pages))
     scales.index_copy_(1, pages, found)
     return found
 
 
+def _floored(sizes: Tensor) -> Tensor:
+    """At the median, since a few tokens may be near zero in any channel."""
+    return sizes.maximum(sizes.sort().values[..., sizes.shape[2] // 2, None]).clamp_(min=1e-20).to(torch.bfloat16)
+
+
 def _quantised(x: Tensor) -> tuple[Tensor, Tensor]:
     # 126, since the scale may be rounded down.
-    scales = (x.abs().amax(2, keepdim=True) / 126).clamp_(min=1e-30).to(torch.bfloat16)
+    scales = (x.abs().amax(-1, keepdim=True) / 126).clamp_(min=1e-30).to(torch.bfloat16)
     return (x / scales).round_(), scales

@@ -12,6 +12,7 @@ from foveate.cache.table import Sequence
 from foveate.kernels.paging import MOST_QUERIES, PAGE, Visits
 from foveate.patterns import Pattern
 
+YOUNG = 16
 Found = TypeVar("Found")
 Indices = TypeVar("Indices", Writes, Visits)
 Buffers = dict[tuple[Any, ...], Any]  # the indices of static steps, by the arguments that made them
@@ -34,6 +35,10 @@ class Step:
         offsets = torch.arange(length, dtype=torch.int32) if real is None else real.cumsum(1, dtype=torch.int32) - 1
         positions = torch.tensor(self.starts, dtype=torch.int32)[:, None] + offsets
         self.positions = positions if real is None else positions.where(real, -1)  # (batch, length) on the host
+        # The rows that write to a first page which holds only a few tokens.
+        self.young = [
+            row for row, x in enumerate(sequences) if 0 < x.length <= YOUNG and self.counts[row] and 0 in x.pages
+        ]
         self.states: list[dict[Any, Any]] = [{} for _ in sequences]  # what changes in each sequence's
         self.done: set[int] = set()  # layers
         self.shared: dict[Hashable, Any] = {}

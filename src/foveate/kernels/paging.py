@@ -8,7 +8,6 @@ from foveate.kernels.scoring import Scoring
 
 PAGE = 64  # tokens, one for each bit of a word
 MOST_QUERIES = 16  # of a sequence in one call
-GUESS_SPREAD = 8  # the largest ratio of two channel scales that are taken from a few first tokens
 
 
 class Pages(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from foveate.cache.reading import Reading
-from foveate.cache.step import Step
+from foveate.cache.step import Step, sent
 from foveate.cache.table import Sequence
 from foveate.kernels.paging import Visits
 from foveate.methods.base import Method, Result, run

@@ -6,13 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.kernels.paging import GUESS_SPREAD, MOST_QUERIES, Pages
+from foveate.kernels.paging import MOST_QUERIES, Pages
 from foveate.kernels.triton.launcher import launch
 from foveate.kernels.triton.paging import PAGE
 from foveate.kernels.triton.vectors import Vectors, load, padded, vectors_of
 
 REACH = tl.constexpr(MOST_QUERIES)  # a sequence's tokens lie within this many entries of each other
-SPREAD = tl.constexpr(GUESS_SPREAD)
 
 
 class Constants(NamedTuple):
@@ -85,9 +84,7 @@ def _channel_scales(
     for place in range(31):
         trial = median | (2**30 >> place)
         median = tl.where(tl.sum((bits >= trial).to(tl.int32), 0) >= (CONSTANTS.size + 1) // 2, trial, median)
-    guess = tl.max(sizes, 0) * (1 / SPREAD)
-    sizes = tl.maximum(tl.maximum(sizes, median.to(tl.float32, bitcast=True)), 1e-20)
-    return tl.where(latest >= 0, sizes, -tl.maximum(sizes, guess)).to(tl.bfloat16)[None, :]
+    return tl.maximum(tl.maximum(sizes, median.to(tl.float32, bitcast=True)), 1e-20).to(tl.bfloat16)[None, :]
 
 
 @triton.jit
