@@ -14,7 +14,7 @@ from foveate.analysis import Comparison, Row, compare
 
 PLOT = Path(__file__).parent.parent / "docs" / "adaptive.png"
 # For each length, the default tolerance and one for a density of about 1/8; at the longer also one for 1/16.
-TOLERANCES = {4096: [0.02, 2.5], 8192: [0.02, 0.25, 12]}
+TOLERANCES = {4096: [0.02, 1], 8192: [0.02, 0.25, 12]}
 WINDOWS = {4096: [224], 8192: [1024, 480, 208]}
 COLOURS = {"Adaptive": "#2a6fb0", "Sinks and a window": "#d1741f"}
 

@@ -31,7 +31,7 @@ METHOD_ROWS: dict[str, Callable[[Size, Callable[[int], int]], str]] = {
     "lsh": lambda size, vary: f"LSH({vary(64)}, causal=True)",
     "routing": lambda size, vary: f"Routing({size.head_size}, {vary(32)}, {vary(64)}, causal=True)",
     "router": lambda size, vary: f"Router({size.head_size}, top_k={vary(8)}, causal=True)",
-    "learned-blocks": lambda size, vary: f"LearnedBlocks({size.heads}, {size.length}, density=0.125, causal=True)",
+    "learned-blocks": lambda size, vary: f"LearnedBlocks({size.heads}, {size.length}, density=0.12, causal=True)",
     "mix-chunks": lambda size, vary: f"Mix(Linear(causal=True, chunk={vary(1024)}), Causal() & Strided({vary(128)}))",
     "mix-pooled": lambda size, vary: f"Mix(Window({vary(256) - 1}, 0), Pooled({vary(64)}, causal=True))",
     "by-length": lambda size, vary: f"ByLength({{0: Causal(), {vary(size.length // 8)}: Linear(causal=True)}})",
