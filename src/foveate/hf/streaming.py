@@ -44,11 +44,10 @@ def renumbered(layer: Served, rotary: Rotary | None) -> PatternDecoder:
     windows = [x.before for x in terms if isinstance(x, Window) and x.dilation == 1]
     counts = [x.count for x in terms if isinstance(x, Sinks)]
     if not windows or len(windows) + len(counts) < len(terms) or isinstance(own, Chunks):
+        within = f" within {own!r}" if isinstance(own, Chunks) else ""
         raise ValueError(
             "positions='cache' needs a window in every layer, with or without sinks, as in "
-            f"fv.hf.apply(model, fv.Sinks(4) | fv.Window(1023, 0)), but one has {method!r}"
-            + f" within {own!r}"
-            * isinstance(own, Chunks)
+            f"fv.hf.apply(model, fv.Sinks(4) | fv.Window(1023, 0)), but one has {method!r}{within}"
         )
     assert isinstance(method, Pattern)
     sinks = max(counts, default=0)
