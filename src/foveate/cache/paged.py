@@ -207,7 +207,7 @@ class PagedCache:
     def _run(self, call: Call, layer: int, action: Callable[[Reading], Found]) -> Found:
         (step, pool), (q, k, v) = self._layer_for(call, layer), map(with_dense_features, call[:3])
         with torch.set_grad_enabled(False), torch._C._DisableAutocast():
-            if step.young:
+            if step.young and self._memory.dtype == torch.int8:
                 places = [step.sequences[row].pages[0] for row in step.young]
                 pool.recalibrate(only_real(k, step.key_mask(q.device))[step.young], places)
             pool.write(k, v, step.writes(q.device))

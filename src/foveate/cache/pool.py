@@ -74,12 +74,12 @@ class Pool:
         revised for the next few.
         """
         keys, _, channel_scales, token_scales = self.pages
-        if channel_scales is not None and token_scales is not None:
-            before, sizes = channel_scales[:, places], k.abs().nan_to_num_(0, 0).amax(2).transpose(0, 1)
-            channel_scales[:, places] = after = _floored(sizes.float().maximum(before))
-            exact = keys[:, places] * token_scales[:, places, :, :1].float() * (before.float() / after)[:, :, None]
-            whole, token_scales[:, places, :, :1] = _quantised(exact)
-            keys[:, places] = whole.to(keys.dtype)
+        assert channel_scales is not None and token_scales is not None
+        before, sizes = channel_scales[:, places], k.abs().nan_to_num_(0, 0).amax(2).transpose(0, 1)
+        channel_scales[:, places] = after = _floored(sizes.float().maximum(before))
+        exact = keys[:, places] * token_scales[:, places, :, :1].float() * (before.float() / after)[:, :, None]
+        whole, token_scales[:, places, :, :1] = _quantised(exact)
+        keys[:, places] = whole.to(keys.dtype)
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         places = torch.tensor([sources, targets], device=self.pages.keys.device)

@@ -9,6 +9,7 @@ from foveate import kernels
 from foveate.cache.pool import Pool
 from foveate.cache.seeing import mask_of
 from foveate.cache.step import Step
+from foveate.cache.table import pages_for
 from foveate.functional import merge
 from foveate.kernels.cpu.paging import read
 from foveate.kernels.paging import PAGE, Visits
@@ -62,7 +63,7 @@ class Reading(NamedTuple):
     def _layout(self, firsts: list[int]) -> tuple[Tensor, int, Packing]:
         step, device = self.step, self.call.q.device
         numbers, places = step.listing(
-            [list(range(-(-x // PAGE), -(-stop // PAGE))) for x, stop in zip(firsts, step.starts)]
+            [list(range(pages_for(x), pages_for(stop))) for x, stop in zip(firsts, step.starts)]
         )
         positions = (numbers[..., None] * PAGE + torch.arange(PAGE)).flatten(1)
         real = (positions >= 0) & (positions < torch.tensor(step.starts)[:, None])
@@ -75,7 +76,7 @@ class Reading(NamedTuple):
         """Where each sequence's last unbroken run of pages starts, and its pages before that."""
         firsts, older = [], []
         for sequence, start in zip(self.step.sequences, self.step.starts):
-            number = -(-start // PAGE)
+            number = pages_for(start)
             while number - 1 in sequence.pages:
                 number -= 1
             firsts.append(min(number * PAGE, start))

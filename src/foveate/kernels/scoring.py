@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 LOG2_E = math.log2(math.e)  # kernels keep scores in base 2, where the exponential is cheapest
@@ -52,3 +53,18 @@ class Scoring(NamedTuple):
     @property
     def dropout_gain(self) -> float:
         return 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0.0
+
+
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
+    """The soft cap on scaled scores, in place."""
+    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+
+
+def share_of(part: Tensor, total: Tensor) -> Tensor:
+    """From two lses. A row with no key in either has none."""
+    return (part - total.clamp(min=torch.finfo(total.dtype).min)).exp_()
+
+
+def without_subnormals(logarithms: Tensor) -> Tensor:
+    """In base 2 and in place: -inf for weights so small that products would crawl on them."""
+    return torch.threshold_(logarithms, math.log2(torch.finfo(logarithms.dtype).tiny) + 26, -torch.inf)

@@ -11,6 +11,7 @@ from foveate.cache.step import sent
 from foveate.functional import merge
 from foveate.kernels.cpu.paging import read
 from foveate.kernels.paging import PAGE
+from foveate.kernels.scoring import capped
 from foveate.methods import Adaptive
 from foveate.methods.base import Result, is_free_to_read
 
@@ -65,9 +66,7 @@ class AdaptiveDecoder(Decoder):
         method, q, scoring = self.method, reading.call.q, reading.call.scoring
         notes = choices.gather(reading.pool.extras[self]).to(lse.dtype)
         rows = q.to(lse.dtype).reshape(*notes.shape[:2], -1, q.shape[3]) * scoring.scale
-        scores = torch.cat([rows, rows.abs() * REACH], 3) @ notes.mT
-        if scoring.softcap is not None:
-            scores = (scores / scoring.softcap).tanh_() * scoring.softcap
+        scores = capped(torch.cat([rows, rows.abs() * REACH], 3) @ notes.mT, scoring.softcap)
         # The logarithm of a page's weight over that of the sure ones. Its square stands for the error of dropping it.
         shares = (scores.view(*q.shape[:3], -1) - lse[..., None]).unflatten(1, (notes.shape[1], -1)).amax(2)
         shares = shares.nan_to_num_(math.inf).masked_fill_(is_sure, -math.inf)

@@ -14,7 +14,7 @@ from foveate.kernels.cpu.biases import TileBias, tile_bias
 from foveate.kernels.cpu.schedule import ONLY_SLIGHT, TALL, Schedule, Style
 from foveate.kernels.cpu.steps import Step
 from foveate.kernels.cpu.whole import Whole
-from foveate.kernels.scoring import Scoring
+from foveate.kernels.scoring import Scoring, share_of
 from foveate.kernels.tensors import empty_like, wide
 from foveate.planning import PickedPass, Plan
 
@@ -43,7 +43,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tu
             _attend(q, k, v, out, lse.unsqueeze(-1), step, scoring, bias)
     if sinks is not None:
         total = torch.logaddexp(lse, sinks[:, None])
-        out, lse = out.mul_(_share(lse, total).unsqueeze(-1)), total
+        out, lse = out.mul_(share_of(lse, total).unsqueeze(-1)), total
     return out if out.dtype == q.dtype else out.to(q.dtype), lse
 
 
@@ -105,14 +105,9 @@ def _attend(
     part_lse = part_lse.unsqueeze(-1)
     if step.merges:
         total = torch.logaddexp(rows.read(lse, heads), part_lse)
-        part, part_lse = rows.read(out, heads).lerp(part.to(out.dtype), _share(part_lse, total)), total
+        part, part_lse = rows.read(out, heads).lerp(part.to(out.dtype), share_of(part_lse, total)), total
     rows.write(out, heads, part)
     rows.write(lse, heads, part_lse)
-
-
-def _share(part: Tensor, total: Tensor) -> Tensor:
-    """From two lses. A row with no key in either has none."""
-    return (part - total.clamp(min=torch.finfo(total.dtype).min)).exp_()
 
 
 def _pairs() -> int:

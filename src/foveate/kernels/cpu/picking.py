@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from foveate.kernels.cpu import onednn
 from foveate.kernels.picking import HIDDEN, LEVELS, NEAR, STRIPE, STRIPE_LEVEL, Grades, Keys, Picks, Tiles
-from foveate.kernels.scoring import LOG2_E
+from foveate.kernels.scoring import LOG2_E, capped
 from foveate.planning.counting import spans
 
 UNIT = 32
@@ -39,8 +39,7 @@ def grade(tiles: Tiles, keys: Keys, softcap: float | None) -> Grades:
         for shared in spans(kv_heads, max(1, most // (group * fixed.numel()))):
             index = sequence, slice(shared.start * group, shared.stop * group), run
             scores = _products(rows[sequence, index[1], :, run], k[sequence, shared, columns], room)
-            if softcap is not None:
-                scores[:, 1:].div_(softcap).tanh_().mul_(softcap)
+            capped(scores[:, 1:], softcap)
             scores += mask
             guesses = torch.add(scores[:, 0], keys.priors[sequence, index[1], None, columns]).log_softmax(2)
             levels = guesses.mul_(-LOG2_E).nan_to_num_().clamp_(2, LEVELS - 1).to(torch.uint8)

@@ -1,6 +1,5 @@
 """A step through batched matrix products, for every option and device."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -10,7 +9,7 @@ from foveate.kernels.cpu import onednn
 from foveate.kernels.cpu.batching import LANES
 from foveate.kernels.cpu.biases import TileBias
 from foveate.kernels.cpu.steps import Step
-from foveate.kernels.scoring import LOG2_E, Scoring
+from foveate.kernels.scoring import LOG2_E, Scoring, without_subnormals
 from foveate.kernels.tensors import wide
 
 
@@ -93,10 +92,8 @@ def _scores(
 
 
 def _weights(scores: Tensor, bias: TileBias | None) -> Tensor:
-    if bias is not None:
-        # A bias that falls with distance makes whole bands of subnormal weights, on which products crawl.
-        torch.threshold_(scores, math.log2(torch.finfo(scores.dtype).tiny) + 26, -torch.inf)
-    return scores.exp2_()
+    # A bias that falls with distance makes whole bands of subnormal weights.
+    return (scores if bias is None else without_subnormals(scores)).exp2_()
 
 
 def _dropout(step: Step, scoring: Scoring, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveate.kernels.picking import HIDDEN, Tiles
-from foveate.kernels.scoring import Scoring
+from foveate.kernels.scoring import Scoring, capped
 from foveate.methods.adaptive.rows import Rows, by_tile, tile_views
 
 SAMPLES = 1024  # dropped keys are many and light, so about this many slots stand for all
@@ -45,9 +45,9 @@ def add_remainder(
     for queries, outs, lses in zip(*map(tile_views, (q, out, lse))):
         run, height = slice(first, first := first + queries.shape[2]), queries.shape[3]
         logits = (queries @ key[:, :, run])[..., 0].to(lse.dtype) * scoring.scale
-        if scoring.softcap is not None:
-            logits = (logits / scoring.softcap).tanh_() * scoring.softcap
-        logits = (logits + entropy[:, :, run]).where(applies[:, None, run, :height], -torch.inf)
+        logits = (capped(logits, scoring.softcap) + entropy[:, :, run]).where(
+            applies[:, None, run, :height], -torch.inf
+        )
         lses.copy_(torch.logaddexp(lses, logits))
         outs.lerp_(value[:, :, run], (logits - lses).exp_().nan_to_num_()[..., None].to(out.dtype))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from foveate import kernels
 from foveate.engine import passes
 from foveate.kernels import Scoring
+from foveate.kernels.scoring import share_of
 from foveate.kernels.tensors import wide
 from foveate.methods.base import Call
 from foveate.methods.learned.division import Division
@@ -47,7 +48,7 @@ class _Join(torch.autograd.Function):
             parts, part_lses = passes.forward(*arguments)
             lses = torch.cat([near_lse[at][..., None], part_lses.take(seating.seats)], 3)
             lse[at] = lses.logsumexp(3)
-            shares = _shares(lses, lse[at][..., None])
+            shares = share_of(lses, lse[at][..., None])
             out[at] = torch.addcmul(seating.summed(parts, shares[..., 1:]), near[at], shares[..., :1])
             if work is not None:
                 work.append(seating.visits.sum() * TILE**2)
@@ -68,7 +69,7 @@ class _Join(torch.autograd.Function):
         for number, seating in enumerate(seatings(choice, ctx.division, k.shape[1], transposed)):
             arguments, d_parts = _arguments(seating, q, k, v, ctx.scoring, number), seating.seated(d_out)
             parts, part_lses = passes.forward(*arguments)
-            shares = _shares(part_lses, seating.seated(lse)).where(seating.taken, 0)
+            shares = share_of(part_lses, seating.seated(lse)).where(seating.taken, 0)
             # A gate of 1 has the gradient of its block's lse.
             d_lses = (shares * (_dots(parts, d_parts) - seating.seated(delta))).where(seating.taken, 0)
             if d_gates is not None:
@@ -80,7 +81,7 @@ class _Join(torch.autograd.Function):
                 for total, part in zip(d_inputs[1:], (d_k, d_v)):
                     total[:, seating.kv_heads] += part[:, 0].unflatten(0, (len(q), -1))
         if not ctx.is_complete:
-            share = _shares(near_lse, lse)
+            share = share_of(near_lse, lse)
             d_out, d_lse = d_out * share[..., None], share * (_dots(near, d_out) - delta)
         return d_out, d_lse, d_gates, *d_inputs, *[None] * (8 - len(d_inputs))
 
@@ -92,11 +93,6 @@ def _arguments(
     seed = None if scoring.seed is None else scoring.seed ^ (number + 1) * 0x2C1B3C6D % 2**31
     scoring = scoring._replace(sink_logits=None, seed=seed)
     return seating.seated(q), seating.planes(k), seating.planes(v), seating.plan, scoring
-
-
-def _shares(parts: Tensor, total: Tensor) -> Tensor:
-    """From lses. A row with no key has none."""
-    return (parts - total.clamp(min=torch.finfo(total.dtype).min)).exp_()
 
 
 def _dots(x: Tensor, y: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """What the gates of a span leave of a state, and of each pair. Every factor is at most 1, so none can overflow."""
 
-import math
 from functools import cached_property
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveate.kernels.cpu.scan.cutting import Span
+from foveate.kernels.scoring import without_subnormals
 
 CLOSED = -4096.0  # a gate that leaves nothing, and can still be multiplied by zero
 
@@ -71,5 +71,4 @@ class Fading:
 
 
 def _factors(logarithms: Tensor) -> Tensor:
-    # Products crawl on subnormal numbers.
-    return torch.threshold_(logarithms, math.log2(torch.finfo(logarithms.dtype).tiny) + 26, -torch.inf).exp2_()
+    return without_subnormals(logarithms).exp2_()
