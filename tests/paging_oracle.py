@@ -9,7 +9,7 @@ from oracle import dense_attention
 
 from foveate import kernels
 from foveate.kernels.paging import PAGE, Pages, Visits
-from foveate.kernels.scoring import Scoring
+from foveate.kernels.scoring import Bias, Scoring
 
 LAYOUTS = ("runs", "ring", "shared", "scattered", "by head")
 SIGHTS = ("causal", "window", "strided", "random", "none")
@@ -32,6 +32,7 @@ class Decoding(NamedTuple):
     storage: torch.dtype | None = None
     softcap: float | None = None
     sinks: bool = False
+    bias: str | None = None  # "slopes" or "table"
     seed: int = 0
 
     def inputs(self, device="cpu"):
@@ -39,6 +40,7 @@ class Decoding(NamedTuple):
         generator, draw = torch.Generator().manual_seed(self.seed), random.Random(self.seed)
         (pages, capacity), seen = self._pages(draw), self._seen(generator)
         # Visits come in any order.
+        order = torch.arange(pages.shape[2])
         if self.layout in ("scattered", "by head"):
             order = torch.randperm(pages.shape[2], generator=generator)
             pages, seen = pages[..., order], seen[:, :, :, order]
@@ -50,12 +52,24 @@ class Decoding(NamedTuple):
         q = torch.randn(len(pages), self.q_len, self.heads, self.size, generator=generator).transpose(1, 2)
         words = (seen * (1 << torch.arange(PAGE))).sum(4)
         sink_logits = torch.randn(self.heads, generator=generator).to(torch.promote_types(self.dtype, torch.float32))
+        pool = Pages(*(x.to(device) for x in self._pool(is_seen, generator)))
+        bias = self.bias and Bias(*(x.to(device) for x in self._bias(order, sink_logits.dtype, generator)))
         return (
             q.to(device, self.dtype),
-            Pages(*(x.to(device) for x in self._pool(is_seen, generator))),
+            pool,
             Visits(pages.to(device, torch.int32).contiguous(), words.to(device).contiguous(), {}),
-            Scoring(0.9 * self.size**-0.5, self.softcap, sink_logits=sink_logits.to(device) if self.sinks else None),
+            Scoring(
+                0.9 * self.size**-0.5, self.softcap, 0.0, sink_logits.to(device) if self.sinks else None, None, bias
+            ),
         )
+
+    def _bias(self, order, dtype, generator):
+        """Codes beyond float32's integers, with a gap after the first visit as if pages had been evicted there."""
+        lengths, radius = torch.tensor(self.lengths)[:, None], 90 * (self.bias == "table")
+        keys = (order - len(order) + (lengths + PAGE - 1) // PAGE - 2 * (order == 0)) * PAGE
+        queries = lengths - self.q_len + torch.arange(self.q_len) - radius
+        values = torch.randn(self.heads, 2 * radius + 1, generator=generator, dtype=dtype)
+        return values if radius else values[:, 0].abs() ** 3 / 20, (queries + 2**26).int(), (keys + 2**26).int()
 
     def _pages(self, draw):
         """Each sequence's, last in its row, and the size of the pool."""
@@ -124,6 +138,7 @@ def drawn(seed, longest=700, sizes=(8, 16, 24)):
         storage=draw.choice([None, None, None, torch.int8, torch.int8, torch.bfloat16, torch.float32]),
         softcap=draw.choice([None, None, None, 1.5]),
         sinks=draw.random() < 0.3,
+        bias=draw.choice([None, None, "slopes", "table"]),
         seed=seed,
     )
 
@@ -140,7 +155,15 @@ def formula(q, pool, visits, scoring, dtype=torch.float64):
     mask = (visits.words.cpu()[..., None] >> torch.arange(PAGE) & 1).flatten(3).bool()
     mask = mask.repeat_interleave(q.shape[1] // mask.shape[1], 1)
     sink_logits = None if scoring.sink_logits is None else scoring.sink_logits.cpu()
-    return dense_attention(q.to("cpu", dtype), k, v, mask, scoring.scale, scoring.softcap, sink_logits)
+    bias = 0.0
+    if scoring.bias is not None:
+        values, queries, keys = (x.cpu() for x in scoring.bias)
+        distances = (keys[..., None] + torch.arange(PAGE)).flatten(1)[:, None] - queries[..., None]
+        if values.ndim == 1:
+            bias = (-values.double()[:, None, None] * distances[:, None].abs()).to(dtype)
+        else:
+            bias = values[:, distances.clamp(0, values.shape[1] - 1)].transpose(0, 1).to(dtype)
+    return dense_attention(q.to("cpu", dtype), k, v, mask, scoring.scale, scoring.softcap, sink_logits, bias=bias)
 
 
 def check_decoding(case, device="cpu", decode=None):

@@ -26,6 +26,8 @@ SHAPES = [
     Decoding((200,), 4, 2, 1, 128, 128, "by head", "window", 2, dtype=torch.bfloat16, storage=torch.int8),
     Decoding((100,), 1, 1, 2, 7, 1, dtype=torch.float16, storage=torch.int8, softcap=1.5),
     Decoding((0, 70), 1, 1, sight="none", sinks=True),
+    Decoding((400, 70), 4, 2, 2, layout="scattered", sight="window", softcap=1.5, bias="table"),
+    Decoding((200,), 4, 1, 2, 130, 130, storage=torch.int8, sinks=True, bias="slopes"),
 ]
 
 
@@ -101,22 +103,24 @@ def test_offsets_beyond_32_bits():
     assert all(map(torch.equal, found, decode(q, pool, visits, scoring)))
 
 
-@pytest.mark.parametrize("dtype", [None, "int8"])
+@pytest.mark.parametrize(("dtype", "radius"), [(None, 0), ("int8", 0), (None, 150)])
 @interpreted
-def test_through_the_cache(dtype):
+def test_through_the_cache(dtype, radius):
     from foveate.kernels.triton import paging
 
     pattern, sizes = fv.Causal() & (fv.Sinks(4) | fv.Window(69, 0)), [190, 1, 3, 1]
     inputs, key_mask = [torch.randn(2, 195, heads, 16).transpose(1, 2) for heads in (2, 1, 1)], torch.rand(2, 195) < 2
     key_mask[1, :100] = key_mask[1, 192] = False
     mask, specified = visible(pattern, 2, 2, 195, 195, key_mask)
-    exact = dense_attention(*(x.double() for x in inputs), mask)[0].float()
+    table, positions = torch.randn(2, 2 * radius + 1), key_mask.cumsum(1)
+    added = table[:, (positions[:, None] - positions[..., None]).clamp(-radius, radius) + radius].transpose(0, 1)
+    exact = dense_attention(*(x.double() for x in inputs), mask, bias=added)[0].float()
     cache, found = fv.PagedCache(pattern, dtype=dtype), []
     sequences = [cache.add(), cache.add()]
     with mock.patch.object(paging, "decode", wraps=paging.decode) as calls:
         for real, *part in zip(key_mask.split(sizes, 1), *(x.split(sizes, 2) for x in inputs)):
             cache.extend(sequences, real)
-            found.append(cache.attend(*part))
+            found.append(cache.attend(*part, bias=fv.RelativeBias(table) if radius else None))
     assert calls.call_count == 3
     found, exact = (x.transpose(1, 2)[:, 190:][specified[:, 190:]] for x in (torch.cat(found, 2), exact))
     if dtype is None:

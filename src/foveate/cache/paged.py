@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from foveate import engine
+from foveate.biases import ALiBi, RelativeBias
 from foveate.cache.decoders import Decoder, PatternDecoder, decoder_for
 from foveate.cache.memory import Memory
 from foveate.cache.pool import Pool
@@ -18,8 +19,10 @@ from foveate.cache.reading import Reading
 from foveate.cache.step import YOUNG, Buffers, Found, Step
 from foveate.cache.table import Sequence, pages_for
 from foveate.engine.arguments import LONGEST, checked_inputs, checked_scoring
+from foveate.engine.biasing import checked_values
 from foveate.engine.passes import with_dense_features
 from foveate.kernels.paging import MOST_QUERIES, PAGE
+from foveate.kernels.scoring import Bias
 from foveate.methods.base import Call, Method, checked_method, only_real
 from foveate.patterns import Causal, Pattern
 from foveate.patterns.base import whole_number
@@ -182,36 +185,41 @@ class PagedCache:
         v: Tensor,
         layer: int = 0,
         *,
+        bias: ALiBi | RelativeBias | None = None,
         scale: float | None = None,
         softcap: float | None = None,
         sink_logits: Tensor | None = None,
     ) -> Tensor:
         """Store a layer's keys and values for the step's tokens, and attend. The arguments are `fv.attention`'s."""
         q, k, v = checked_inputs(q, k, v)
-        if isinstance(method := self._decoders[self._checked_layer(layer)].method, Method):
-            options = {"scale": scale, "softcap": softcap, "sink_logits": sink_logits}
-            method.check_options([name for name, value in options.items() if value is not None])
-        return self.run(Call(q, k, v, Packing(), checked_scoring(q, scale, softcap, sink_logits, 0), _CAUSAL), layer)
+        options = {"bias": bias, "scale": scale, "softcap": softcap, "sink_logits": sink_logits}
+        self._decoders[self._checked_layer(layer)].check_options([x for x in options if options[x] is not None])
+        scoring = checked_scoring(q, scale, softcap, sink_logits, 0)
+        if bias is not None:
+            scoring = scoring._replace(bias=_checked_bias(bias, q))
+        return self.run(Call(q, k, v, Packing(), scoring, _CAUSAL), layer, getattr(bias, "offset", 0))
 
-    def run(self, call: Call, layer: int) -> Tensor:
-        """`attend` on checked arguments."""
-        out, _ = self._run(call, layer, self._decoders[layer].attend)
-        return (
-            _NoGradient.apply(out, *call[:3]) if engine.needs_gradients(call.q, call.k, call.v, call.scoring) else out
-        )
+    def run(self, call: Call, layer: int, offset: int = 0) -> Tensor:
+        """`attend` on checked arguments. A bias is slopes or a table with no codes, and `offset` is the table's."""
+        out, _ = self._run(call, layer, self._decoders[layer].attend, offset)
+        if engine.needs_gradients(call.q, call.k, call.v, call.scoring):
+            return _NoGradient.apply(out, *call[:3], *call.scoring.tensors()[:2])
+        return out
 
     def store(self, call: Call, layer: int) -> None:
         """The same, for tokens whose outputs nobody needs."""
         self._run(call, layer, self._decoders[layer].follow)
 
-    def _run(self, call: Call, layer: int, action: Callable[[Reading], Found]) -> Found:
+    def _run(self, call: Call, layer: int, action: Callable[[Reading], Found], offset: int = 0) -> Found:
         (step, pool), (q, k, v) = self._layer_for(call, layer), map(with_dense_features, call[:3])
         with torch.set_grad_enabled(False), torch._C._DisableAutocast():
             if step.young and self._memory.dtype == torch.int8:
                 places = [step.sequences[row].pages[0] for row in step.young]
                 pool.recalibrate(only_real(k, step.key_mask(q.device))[step.young], places)
             pool.write(k, v, step.writes(q.device))
-            found = action(Reading(Call(q, k, v, Packing(step.key_mask(q.device)), *call[4:]), step, layer, pool))
+            found = action(
+                Reading(Call(q, k, v, Packing(step.key_mask(q.device)), *call[4:]), step, layer, pool, offset)
+            )
         step.done.add(layer)
         if len(step.done) == len(self._decoders) and not step.is_static:
             self._finish_step(step)
@@ -295,7 +303,7 @@ class _NoGradient(torch.autograd.Function):
     """A forward pass need not be under `no_grad`, but a backward pass must not pass for right."""
 
     @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
         return out.clone()
 
     @staticmethod
@@ -305,6 +313,14 @@ class _NoGradient(torch.autograd.Function):
 
 def _decoder(method: Choice) -> Decoder:
     return method if isinstance(method, Decoder) else decoder_for(checked_method(method))
+
+
+def _checked_bias(bias: ALiBi | RelativeBias, q: Tensor) -> Bias:
+    if not isinstance(bias, ALiBi | RelativeBias):
+        raise TypeError(f"a cache's bias must be fv.ALiBi or fv.RelativeBias, not {type(bias).__name__}")
+    if isinstance(bias, RelativeBias) and bias.grid is not None:
+        raise ValueError(f"{bias!r} has a grid, which goes by a call's slots, so a cache cannot follow it")
+    return Bias(checked_values(bias, q).contiguous())
 
 
 def _checked_tokens(tokens: int | Tensor) -> tuple[int, Tensor | None]:

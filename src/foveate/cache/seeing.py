@@ -39,12 +39,16 @@ def packed(seen: Tensor) -> Tensor:
 
 def mask_of(pattern: Pattern, heads: int, positions: Tensor, numbers: Tensor) -> Tensor:
     """What `words_of` gives, as `(batch, heads or 1, q_len, pages * PAGE)` bools."""
-    slots = (numbers[..., None] * PAGE + torch.arange(PAGE, dtype=torch.int32, device=numbers.device)).flatten(1)
-    length = int(positions.max()) + 1
+    slots, length = positions_in(numbers), int(positions.max()) + 1
     queries, keys = _tokens(positions.clamp(min=0)[:, :, None]), _tokens(slots.clamp(0, max(length - 1, 0))[:, None])
     planes = range(pattern.planes(Shape(1, heads, 1, max(length, 1)))[1])
     exists = (slots >= 0)[:, None] & (slots[:, None] <= positions[..., None])
     return torch.stack([pattern.plane(0, head, slots.device).sees(queries, keys) & exists for head in planes], 1)
+
+
+def positions_in(numbers: Tensor) -> Tensor:
+    """Of all slots of the pages along the last axis."""
+    return (numbers[..., None] * PAGE + torch.arange(PAGE, dtype=torch.int32, device=numbers.device)).flatten(-2)
 
 
 def _is_range(leaf: Pattern) -> bool:

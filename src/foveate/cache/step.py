@@ -14,7 +14,7 @@ from foveate.patterns import Pattern
 
 YOUNG = 16
 Found = TypeVar("Found")
-Indices = TypeVar("Indices", Writes, Visits)
+Indices = TypeVar("Indices", Writes, Visits, "Codes")
 Buffers = dict[tuple[Any, ...], Any]  # the indices of static steps, by the arguments that made them
 
 
@@ -23,6 +23,13 @@ class Listing(NamedTuple):
 
     numbers: Tensor
     places: Tensor
+
+
+class Codes(NamedTuple):
+    """Of a bias, as `Pager.decode` takes them."""
+
+    queries: Tensor
+    keys: Tensor
 
 
 class Step:
@@ -74,10 +81,20 @@ class Step:
 
     def visits(self, pattern: Pattern, heads: int, device: torch.device) -> Visits:
         def make() -> Visits:
-            numbers, places = self.listing([list(sequence.pages) for sequence in self.sequences])
+            numbers, places = self.held()
             return Visits(places[:, None], words_of(pattern, heads, self.positions, numbers), {})
 
         return self._on_device(("visits", pattern, heads, device), make)
+
+    def codes(self, radius: int, device: torch.device) -> Codes:
+        """For its visits, and a table that reaches so far."""
+        return self._on_device(
+            ("codes", radius, device), lambda: Codes(self.positions - radius, self.held().numbers * PAGE)
+        )
+
+    def held(self) -> Listing:
+        """Of all pages of its sequences."""
+        return self.once("held", lambda: self.listing([list(sequence.pages) for sequence in self.sequences]))
 
     def listing(self, numbers: list[list[int]]) -> Listing:
         """Of these pages of each sequence. It has at least one column."""

@@ -25,25 +25,20 @@ APART = 2**29  # the code of a token with no bias is this far out, so that its p
 
 
 def checked_bias(bias: AnyBias, q: Tensor, k: Tensor, packing: Packing) -> Bias | None:
-    shape, dtype = Shape(q.shape[0], q.shape[1], q.shape[2], k.shape[2]), wide(q.dtype)
+    shape = Shape(q.shape[0], q.shape[1], q.shape[2], k.shape[2])
     if isinstance(bias, Tensor):
         return _of_tensor(bias, shape, q.device)
     if not isinstance(bias, ALiBi | RelativeBias):
         raise TypeError(f"bias must be fv.ALiBi, fv.RelativeBias or a float tensor, not {type(bias).__name__}")
-    heads = bias.heads if isinstance(bias, ALiBi) else bias.table.shape[0]
-    if heads != shape.heads:
-        raise ValueError(f"{bias!r} is for {heads} heads, but q has {shape.heads}")
-    if isinstance(bias, RelativeBias):
-        _check_device(bias.table, q.device)
-        if bias.grid is not None:
-            check_length(bias.grid, bias.offset, shape.kv_len, "RelativeBias")
+    table = checked_values(bias, q)
+    if isinstance(bias, RelativeBias) and bias.grid is not None:
+        check_length(bias.grid, bias.offset, shape.kv_len, "RelativeBias")
     if q.numel() == 0 or shape.kv_len == 0:
         # No kernel runs, and what is learned gets a gradient of zeros.
         values = bias.given if isinstance(bias, ALiBi) else bias.table
         return Bias(values) if isinstance(values, Tensor) else None
     if isinstance(bias, ALiBi):
-        return _of_slopes(bias, shape, packing, dtype, q.device)
-    table = bias.table.to(dtype)
+        return _of_slopes(table, shape, packing)
     if bias.grid is not None:
         return _of_grid(table, bias.grid, bias.offset, shape, packing)
     queries, keys, has_bias = _positions(packing, shape, q.device, bias.offset)
@@ -52,6 +47,21 @@ def checked_bias(bias: AnyBias, q: Tensor, k: Tensor, packing: Packing) -> Bias 
     span = shape.q_len + shape.kv_len
     table = pad(table.index_select(1, _entries((span,), tuple(table.shape[1:]), q.device)), (0, 1))
     return Bias(table, (queries - (span - 1)).where(has_bias[0], -APART), keys.where(has_bias[1], APART))
+
+
+def checked_values(bias: ALiBi | RelativeBias, q: Tensor) -> Tensor:
+    """The slopes or the table, on the device of `q` and in the dtype of its lse."""
+    heads, dtype = bias.heads if isinstance(bias, ALiBi) else bias.table.shape[0], wide(q.dtype)
+    if heads != q.shape[1]:
+        raise ValueError(f"{bias!r} is for {heads} heads, but q has {q.shape[1]}")
+    if isinstance(bias, RelativeBias):
+        _check_device(bias.table, q.device)
+        return bias.table.to(dtype)
+    if isinstance(bias.given, Tensor):
+        return bias.given.to(q.device, dtype)
+    if torch.compiler.is_compiling():
+        return torch.tensor(bias.given, dtype=dtype, device=q.device)
+    return _slopes_on(bias.given, dtype, q.device)
 
 
 def _of_tensor(bias: Tensor, shape: Shape, device: torch.device) -> Bias:
@@ -64,13 +74,8 @@ def _of_tensor(bias: Tensor, shape: Shape, device: torch.device) -> Bias:
     return Bias(bias[(None,) * (4 - bias.ndim)])
 
 
-def _of_slopes(bias: ALiBi, shape: Shape, packing: Packing, dtype: torch.dtype, device: torch.device) -> Bias:
-    queries, keys, _ = _positions(packing, shape, device, 0)
-    if not isinstance(bias.given, Tensor):
-        if torch.compiler.is_compiling():
-            return Bias(torch.tensor(bias.given, dtype=dtype, device=device), queries, keys)
-        return Bias(_slopes_on(bias.given, dtype, device), queries, keys)
-    slopes = bias.given.to(device, dtype)
+def _of_slopes(slopes: Tensor, shape: Shape, packing: Packing) -> Bias:
+    queries, keys, _ = _positions(packing, shape, device := slopes.device, 0)
     if not slopes.requires_grad:
         return Bias(slopes.contiguous(), queries, keys)
     span = shape.q_len + shape.kv_len

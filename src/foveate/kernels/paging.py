@@ -36,5 +36,7 @@ class Pager(Protocol):
     def decode(self, q: Tensor, pool: Pages, visits: Visits, scoring: Scoring) -> tuple[Tensor, Tensor]:
         """The output in the dtype of `q`, and the natural lse. A row with no key gives zeros, and -inf or its sink.
 
-        `q` has dense features. There is at least one visit. `scoring` has neither a bias nor dropout.
+        `q` has dense features. There is at least one visit. `scoring` has no dropout. Its bias may be slopes or a
+        table, with contiguous codes for every sequence. The keys' codes are `(batch, visits)`, those of each page's
+        slot 0, and rise by one from slot to slot.
         """

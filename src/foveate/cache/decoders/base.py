@@ -54,6 +54,10 @@ class Decoder:
         """Whether its state allows that, given the pages that it needs there."""
         return True
 
+    def check_options(self, given: list[str]) -> None:
+        if isinstance(self.method, Method):
+            self.method.check_options(given)
+
     def family(self) -> list["Decoder"]:
         """Itself, and all that it is made of."""
         return [self]
@@ -87,7 +91,7 @@ class Choices(NamedTuple):
         step, q = reading.step, reading.call.q
 
         def make() -> Choices:
-            numbers = step.listing([list(sequence.pages) for sequence in step.sequences]).numbers[:, None, None]
+            numbers = step.held().numbers[:, None, None]
             indices = (sent(x, q.device) for x in (numbers, step.positions[:, None, :, None]))
             return Choices(step.visits(CAUSAL, q.shape[1], q.device), *indices)
 

@@ -95,9 +95,12 @@ class LayoutDecoder(PatternDecoder):
     """`LearnedBlocks` as it was when the cache was made, since pages leave by its layout."""
 
     def __init__(self, method: LearnedBlocks) -> None:
-        frozen, self.check = method.freeze(), method.check
+        frozen, self.learned = method.freeze(), method
         super().__init__(replace(frozen, layout=frozen.layout.cpu()))
 
     def attend(self, reading: Reading) -> Result:
-        self.check(reading.call.q.shape[1], longest(reading.step))
+        self.learned.check(reading.call.q.shape[1], longest(reading.step))
         return super().attend(reading)
+
+    def check_options(self, given: list[str]) -> None:
+        self.learned.check_options(given)

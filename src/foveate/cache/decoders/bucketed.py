@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveate.cache.decoders.base import Choices, Decoder
 from foveate.cache.reading import Reading
-from foveate.cache.seeing import packed
+from foveate.cache.seeing import packed, positions_in
 from foveate.kernels.paging import PAGE
 from foveate.methods.base import Result
 from foveate.methods.bucketed import Bucketed
@@ -29,8 +29,7 @@ class BucketDecoder(Decoder):
         choices, q = Choices.of(reading), reading.call.q
         keys = choices.gather(reading.pool.extras[self]).flatten(2, 3).permute(3, 0, 1, 2).contiguous()
         queries = self.method.buckets_of(q).unflatten(2, (keys.shape[2], -1))
-        slots = (choices.numbers[..., None] * PAGE + torch.arange(PAGE, device=q.device)).flatten(3)
-        is_earlier = slots <= choices.positions
+        is_earlier = positions_in(choices.numbers) <= choices.positions
 
         def seen(queries: Tensor, keys: Tensor) -> Tensor:
             # Slots before a sequence's first page may match, but are counted last, and stay hidden.

@@ -62,7 +62,7 @@ class ByLengthDecoder(HybridDecoder):
                 is_due = step.positions[:, None] + 1 >= least
                 result = own if result is None else chosen(sent(is_due, own[0].device), own, result)
         self.follow(reading, followers)
-        return result or reading.call.softmax(CAUSAL)
+        return result or reading.since(step.starts).softmax(CAUSAL)
 
     def follow(self, reading: Reading, followers: Container[Decoder] = ()) -> None:
         """The `followers` have done so already."""

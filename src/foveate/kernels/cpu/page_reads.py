@@ -51,6 +51,7 @@ class View(NamedTuple):
     """Every row sees all of its slots, or nothing at all."""
 
     owners: list[int]  # each tile's sequence
+    bits: list[int]  # where it starts among the bits of all visits
     start: int
     width: int
     stride: int = 0
@@ -70,6 +71,7 @@ class Gather(NamedTuple):
     """A short tile is filled up with a slot that it has already, since any other may hold NaN."""
 
     owners: list[int]
+    bits: Tensor  # (tiles, kv_heads or 1, width) among those of all words, on the host
     slots: Tensor  # (tiles, kv_heads, width) among those of all key heads
     mask: Tensor | None  # (tiles, kv_heads or 1, rows or 1, width) of 0 or -inf
 
@@ -100,7 +102,7 @@ def reads_of(visits: Visits, limits: Limits) -> Reads:
     runs = _runs(pages[:, 0], words, idle, limits) if pages.shape[1] == 1 else []
     gathers, blind = _gathers(pages, _without(words, runs) if runs else words, limits, device)
     # With no key at all, any slots will do.
-    views = _joined(runs, limits) if runs or gathers else [View([0], 0, limits.unit)]
+    views = _joined(runs, limits) if runs or gathers else [View([0], [0], 0, limits.unit)]
 
     reads: list[View | Gather] = [x for view in views for x in ([view] if view.owners[1:] else _cut(view, limits))]
     reads += gathers
@@ -113,6 +115,17 @@ def reads_of(visits: Visits, limits: Limits) -> Reads:
         None if owners == list(range(len(words))) else torch.tensor(owners, device=device),
         _for_all_rows(empty, limits).to(device) if empty.any() else None,
     )
+
+
+def distances_of(read: View | Gather, queries: Tensor, keys: Tensor) -> Tensor:
+    """`(tiles, kv_heads or 1, 1, q_len, width)`: the code of each slot less that of each query."""
+    if isinstance(read, View):
+        bits = (torch.tensor(read.bits, device="cpu")[:, None] + torch.arange(read.width, device="cpu"))[:, None]
+    else:
+        bits = read.bits
+    bits, owners = bits.to(keys.device), torch.tensor(read.owners, device=keys.device)
+    codes = keys[owners[:, None, None], (bits >> 6) % keys.shape[1]] + (bits & PAGE - 1)
+    return codes[:, :, None, None] - queries[owners, None, None, :, None]
 
 
 def _runs(pages: Tensor, words: Tensor, idle: Tensor, limits: Limits) -> list[_Run]:
@@ -162,9 +175,9 @@ def _joined(runs: list[_Run], limits: Limits) -> list[View]:
             count = len(last.owners)
             stride = last.stride if count > 1 else run.start - last.start
             if stride >= 0 and run.start == last.start + count * stride and (count + 1) * run.length <= limits.most:
-                views[-1] = View([*last.owners, run.sequence], last.start, run.length, stride)
+                views[-1] = View([*last.owners, run.sequence], [*last.bits, run.bit], last.start, run.length, stride)
                 continue
-        views.append(View([run.sequence], run.start, run.length))
+        views.append(View([run.sequence], [run.bit], run.start, run.length))
     return views
 
 
@@ -174,7 +187,8 @@ def _cut(view: View, limits: Limits) -> Iterator[View]:
     while left := min(stop - start, limits.most) // limits.unit:
         count = min(_tiles_for_threads(limits), left) if stop - start >= limits.piece else 1
         width = left // count * limits.unit
-        yield View(view.owners * count, start, width, width)
+        bit = view.bits[0] + start - view.start
+        yield View(view.owners * count, list(range(bit, bit + count * width, width)), start, width, width)
         start += count * width
 
 
@@ -205,7 +219,7 @@ def _gathers(pages: Tensor, words: Tensor, limits: Limits, device: torch.device)
     gathers, step = [], max(limits.piece // width, 1)
     for part in (slice(first, first + step) for first in range(0, len(tiles), step)):
         mask = None if visible[part].all() else _additive(_for_all_rows(visible[part], limits), limits.dtype).to(device)
-        gathers.append(Gather(owners[part].tolist(), slots[part], mask))
+        gathers.append(Gather(owners[part].tolist(), bits[part], slots[part], mask))
     return gathers, ~visible.any(3)
 
 

@@ -1,14 +1,14 @@
 """Attention to pages with PyTorch's operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from foveate.kernels.cpu import fused
-from foveate.kernels.cpu.page_reads import Gather, Limits, Scratch, View, reads_of
+from foveate.kernels.cpu.page_reads import Gather, Limits, Scratch, View, distances_of, reads_of
 from foveate.kernels.paging import PAGE, Pages, Visits
-from foveate.kernels.scoring import Scoring
+from foveate.kernels.scoring import Bias, Scoring
 from foveate.kernels.tensors import wide
 
 # In bytes of keys and values as they are multiplied.
@@ -38,11 +38,12 @@ def decode(q: Tensor, pool: Pages, visits: Visits, scoring: Scoring) -> tuple[Te
     # The heads of a group and their tokens are the rows of one read.
     rows = q.reshape(batch, limits.kv_heads, limits.rows, size).to(dtype=limits.dtype)
     rows = rows if owners is None else rows.index_select(0, owners)
+    masks = (x.mask for x in reads) if scoring.bias is None else _biased_masks(reads, scoring.bias, visits, limits)
     if len(reads) == 1:
-        out, lse = _attend(rows, pool, reads[0], scoring, is_fused, scratch)
+        out, lse = _attend(rows, reads[0], next(masks), pool, scoring, is_fused, scratch)
     else:
-        parts = zip(rows.split([len(x.owners) for x in reads]), reads)
-        out, lse = map(torch.cat, zip(*(_attend(own, pool, x, scoring, is_fused, scratch) for own, x in parts)))
+        parts = zip(rows.split([len(x.owners) for x in reads]), reads, masks)
+        out, lse = map(torch.cat, zip(*(_attend(*part, pool, scoring, is_fused, scratch) for part in parts)))
     if empty is not None:
         out, lse = out.masked_fill_(empty[..., None], 0), lse.masked_fill_(empty, -torch.inf)
     if owners is not None or scoring.sink_logits is not None:
@@ -62,18 +63,37 @@ def _limits(
     return Limits(kv_heads, rows, pages * PAGE, dtype, unit, LEAST // slot, piece, most, threads * is_fused)
 
 
+def _biased_masks(reads: list[View | Gather], bias: Bias, visits: Visits, limits: Limits) -> Iterator[Tensor]:
+    """Each read's mask plus its bias, `(tiles, kv_heads, rows, width)`."""
+    values, queries, keys = bias
+    assert queries is not None and keys is not None
+    has_slopes, key = values.ndim == 1, (limits, values.shape[1:], queries, keys)
+    if key not in visits.derived:
+        distances = (distances_of(read, queries, keys) for read in reads)
+        visits.derived[key] = [
+            x.abs_().neg_().to(values.dtype) if has_slopes else x.clamp_(0, values.shape[1] - 1) for x in distances
+        ]
+    if not has_slopes:
+        values = values.clamp(min=torch.finfo(values.dtype).min)  # or a tile of -inf would pass for an lse of 0
+    values = values.view(limits.kv_heads, len(values) // limits.kv_heads, 1, -1)
+    for read, pairs in zip(reads, visits.derived[key]):
+        shape = len(pairs), *values.shape[:2], pairs.shape[3], -1
+        mask = (values * pairs if has_slopes else values.expand(shape).gather(4, pairs.expand(shape))).flatten(2, 3)
+        yield mask if read.mask is None else mask.add_(read.mask)
+
+
 def _attend(
-    q: Tensor, pool: Pages, read: View | Gather, scoring: Scoring, is_fused: bool, scratch: Scratch
+    q: Tensor, read: View | Gather, mask: Tensor | None, pool: Pages, scoring: Scoring, is_fused: bool, scratch: Scratch
 ) -> tuple[Tensor, Tensor]:
     """A row with no key may give anything."""
     k, v = _keys_and_values(pool, read.take, q.dtype, scratch)
     if is_fused:
-        return fused.attend(q, k, v, read.mask, None, scoring.scale)
+        return fused.attend(q, k, v, mask, None, scoring.scale)
     scores = q * (scoring.scale / (scoring.softcap or 1)) @ k.mT
     if scoring.softcap is not None:
         scores.tanh_().mul_(scoring.softcap)
-    if read.mask is not None:
-        scores += read.mask
+    if mask is not None:
+        scores += mask
     weights = scores.softmax(3)
     return weights @ v, scores.amax(3) - weights.amax(3).log_()
 

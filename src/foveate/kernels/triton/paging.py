@@ -13,7 +13,7 @@ from foveate.kernels.paging import Pages, Visits
 from foveate.kernels.scoring import Scoring
 from foveate.kernels.tensors import empty_like
 from foveate.kernels.triton import int8
-from foveate.kernels.triton.biases import Bias
+from foveate.kernels.triton.biases import ACROSS, BEFORE, Bias, Lookup
 from foveate.kernels.triton.kernels import NO_PEAK
 from foveate.kernels.triton.launcher import launch
 from foveate.kernels.triton.scores import LOG2_E, Score, logits_of, product, score_of
@@ -74,10 +74,20 @@ def decode(q: Tensor, pool: Pages, visits: Visits, scoring: Scoring) -> tuple[Te
     work = Work(visits.pages, visits.words, lists, capacity, kv_heads, page_heads, visits.words.shape[1], count)
     outputs = q.new_empty(batch, heads, q_len, splits, tiling.features + 4, dtype=torch.float32)
     shares = Shares(outputs, heads, q_len, splits)
-    launch(attend, tiles * splits, (vectors_of(q), pool, work, shares, score_of(scoring)), tiling, device)
+    arguments = vectors_of(q), pool, work, shares, score_of(scoring), _bias_of(scoring)
+    launch(attend, tiles * splits, arguments, tiling, device)
     out, lse = empty_like(q, value_size, q.dtype), q.new_empty(batch, heads, q_len, dtype=torch.float32)
     launch(merge, batch * heads * q_len, (vectors_of(out), shares, Sums(lse, scoring.sink_logits)), tiling, device)
     return out, lse
+
+
+def _bias_of(scoring: Scoring) -> Bias:
+    if scoring.bias is None:
+        return Bias()
+    values, queries, keys = scoring.bias
+    slopes, table = (values, None) if values.ndim == 1 else (None, values)
+    entries = values.numel() // len(values)
+    return Bias(slopes, table, rows=queries, columns=keys, head_stride=entries, last=entries - 1)
 
 
 @cache
@@ -94,7 +104,7 @@ def _tiling(
 
 
 @triton.jit
-def attend(Q: Vectors, pool: Pages, work: Work, shares: Shares, score: Score, TILING: tl.constexpr) -> None:
+def attend(Q: Vectors, pool: Pages, work: Work, shares: Shares, score: Score, bias: Bias, TILING: tl.constexpr) -> None:
     # Programs that read the same pages are neighbours, so that the later ones find them in the card's cache.
     program, blocks = tl.program_id(0), tl.cdiv(TILING.group * shares.q_len, TILING.height)
     split, plane = program // blocks % shares.splits, program // blocks // shares.splits
@@ -110,6 +120,11 @@ def attend(Q: Vectors, pool: Pages, work: Work, shares: Shares, score: Score, TI
     words = _words_of(work, shares, sequence, heads) + tokens * work.visits
     entries = work.lists + program.to(tl.int64) * tl.cdiv(work.visits, shares.splits) * 3
     count = _list_visits(entries, work, shares, sequence, kv_head, split, TILING)
+    lookup = None
+    if bias.rows is not None:
+        queries = tl.load(bias.rows + sequence * shares.q_len + tokens)[:, None]
+        # Each visit reads its columns from here, and lies before a table if they are all below the least query.
+        lookup = heads[:, None] * bias.head_stride, queries, bias.columns + sequence * work.visits, tl.min(queries)
 
     peak, mass = tl.full([TILING.height], NO_PEAK, tl.float32), tl.full([TILING.height], 0.0, tl.float32)
     if pool[2] is None:
@@ -118,7 +133,8 @@ def attend(Q: Vectors, pool: Pages, work: Work, shares: Shares, score: Score, TI
         q, total = int8.begin(q, TILING)
     state = total, peak, mass
     for first in range(0, count * PAGE, TILING.width):
-        state = _visit(state, q, pool, words, entries + first // PAGE * 3, first % PAGE.value, score, TILING)
+        entry = entries + first // PAGE * 3
+        state = _visit(state, q, pool, words, entry, first % PAGE.value, score, bias, lookup, TILING)
     total, peak, mass = state
     if pool[2] is not None:
         total = tl.interleave(total[0], total[1])
@@ -171,7 +187,7 @@ def _list_visits(
 @triton.jit
 def _visit(
     state: tl.tuple, q: tl.tensor, pool: Pages, words: tl.tensor, entry: tl.tensor, first: tl.tensor, score: Score,
-    TILING: tl.constexpr,
+    bias: Bias, lookup: tl.tuple, TILING: tl.constexpr,
 ) -> Any:  # fmt: skip
     total, peak, mass = state
     page, bits = tl.load(entry + 1), tl.full([TILING.width], 1, tl.int64) << tl.arange(0, TILING.width)
@@ -183,7 +199,14 @@ def _visit(
     else:
         key_scales, value_scales = int8.token_scales(pool[3], start, is_seen)
         products = int8.products(q, pool[0], pool[2], page, start, TILING) * key_scales[None, :]
-    logits, _, _ = logits_of(products, score, Bias(), None)
+    if bias.rows is not None:
+        planes, queries, keys, least = lookup
+        key = tl.load(keys + tl.load(entry)) + first
+        reach = tl.where(key + TILING.width <= least, BEFORE, ACROSS)
+        lookup = Lookup(planes, queries, key + tl.arange(0, TILING.width)[None, :], reach)
+    logits, level, _ = logits_of(products, score, bias, lookup)
+    if bias.table is not None:
+        logits += level * (1 / score.unit)
     logits = tl.where((tl.load(words + tl.load(entry)) >> first)[:, None] & bits[None, :] != 0, logits, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(logits, 1) * score.unit)
     weights, shrink = tl.exp2(logits * score.unit - new_peak[:, None]), tl.exp2(peak - new_peak)
