@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -28,6 +29,19 @@ def empty_like(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:
 def laid_out(results: Sequence[Tensor], fakes: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """A compiled graph relies on the strides that an operator's fake promised."""
     return tuple(x if x.stride() == fake.stride() else fake.copy_(x) for x, fake in zip(results, fakes))
+
+
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copied to a device once, since a copy waits for it and a CUDA graph cannot capture one."""
+    if torch.compiler.is_compiling():
+        return torch.tensor(values, dtype=dtype, device=device)
+    return _constant(values, dtype, device)
+
+
+@lru_cache(maxsize=1024)
+@torch.inference_mode(False)
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 def broadcast_strides(x: Tensor) -> list[int]:

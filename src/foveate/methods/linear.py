@@ -35,6 +35,7 @@ class Linear(Method):
     ) -> None:
         super().__init__()
         self.features, self.causal = checked_features(self, features), self._flag("causal", causal)
+        self.positional = causal or chunk is not None
         self.chunk = None if chunk is None else self._count("chunk", chunk)
         # Not a buffer: a model's `.bfloat16()` would round 0.999 to 1.
         self.decay = None if decay is None else _checked_decay(decay, causal)

@@ -23,6 +23,7 @@ class Linformer(Method):
     """
 
     options = OPTIONS - {"bias"}
+    positional = False
 
     def __init__(self, max_length: int, rank: int) -> None:
         super().__init__()

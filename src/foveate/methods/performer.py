@@ -30,6 +30,7 @@ class Performer(Method):
     ) -> None:
         super().__init__()
         self.causal, self.orthogonal = self._flag("causal", causal), self._flag("orthogonal", orthogonal)
+        self.positional = causal
         self.seed = self._seed(seed)
         self.register_buffer("projection", torch.empty(checked_shape("Performer", features, head_dim)))
         self.reset_parameters()

@@ -1,0 +1,105 @@
+"""What one layer keeps between the steps of a batch."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from foveate.cache import PagedCache
+from foveate.cache.step import sent
+from foveate.methods import Method
+from foveate.patterns import Full, Pattern
+from foveate.patterns.base import whole_number
+from foveate.planning import Packing
+
+LARGEST_BATCH = 2**20
+
+
+class Context(NamedTuple):
+    """Cross-attention projects its context once."""
+
+    k: Tensor
+    v: Tensor
+    key_mask: Tensor | None
+
+
+class Cache:
+    """Made by a layer's or block's `new_cache`. Row `n` of every call continues sequence `n`."""
+
+    def __init__(self, layer: nn.Module, method: Pattern | Method, batch: int, **options: Any) -> None:
+        if whole_number(batch, "a cache's batch", 1) > LARGEST_BATCH:
+            raise ValueError(f"a cache's batch may be {LARGEST_BATCH:,}, not {batch:,}")
+        self._layer, self._is_causal = weakref.ref(layer), is_causal(method)
+        self._pages = PagedCache(method if self._is_causal else None, **options)
+        self._sequences = [self._pages.add() for _ in range(batch)]
+        self.context: Context | None = None
+        self.cross: Cache | None = None  # of a decoder block's second layer
+
+    @property
+    def lengths(self) -> list[int]:
+        """The real tokens that each sequence has seen."""
+        return list(map(self._pages.length, self._sequences))
+
+    @property
+    def nbytes(self) -> int:
+        context = sum(x.nbytes for x in self.context or () if x is not None)
+        return self._pages.nbytes + context + (self.cross.nbytes if self.cross else 0)
+
+    def roll_back(self, tokens: int | Sequence[int]) -> None:
+        """Forget the last tokens of every sequence, or so many of each. If one cannot, none does."""
+        counts = tokens.tolist() if isinstance(tokens, Tensor) else tokens
+        counts = counts if isinstance(counts, Sequence) else [counts] * len(self._sequences)
+        if len(counts) != len(self._sequences):
+            raise ValueError(f"the cache has {len(self._sequences)} sequences, so it cannot roll back {len(counts)}")
+        for action in (self._pages.check_roll_back, self._pages.roll_back):
+            for sequence, count in zip(self._sequences, counts):
+                action(sequence, count)
+
+    def reorder(self, rows: Sequence[int] | Tensor) -> None:
+        """Go on with these rows, as beam search does. Rows that repeat share their pages."""
+        chosen = [whole_number(row, "a row", 0) for row in (rows.tolist() if isinstance(rows, Tensor) else rows)]
+        if not chosen or max(chosen) >= len(self._sequences):
+            raise ValueError(f"reorder takes one or more of the rows 0 to {len(self._sequences) - 1}, not {chosen}")
+        earlier, self._sequences = self._sequences, [self._pages.fork(self._sequences[row]) for row in chosen]
+        for sequence in earlier:
+            self._pages.free(sequence)
+        if self.context is not None:
+            self.context = Context._make(x if x is None else x[chosen] for x in self.context)
+        if self.cross is not None:
+            self.cross.reorder(chosen)
+
+    def check_call(self, layer: nn.Module, x: Tensor) -> None:
+        if self._layer() is not layer:
+            raise ValueError("this cache belongs to another layer: each needs its own, from its new_cache()")
+        self._check_batch(x)
+
+    def positions(self, q: Tensor, packing: Packing) -> Tensor:
+        """Of the next tokens."""
+        self._check_step(q, packing)
+        mask, lengths = packing.key_mask, self.lengths
+        if mask is None and min(lengths) == max(lengths):
+            return torch.arange(lengths[0], lengths[0] + q.shape[2], device=q.device)[None]
+        offsets = torch.arange(q.shape[2], device=q.device) if mask is None else mask.cumsum(1) - 1
+        return sent(torch.tensor(lengths, device="cpu")[:, None], q.device) + offsets
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, packing: Packing, **options: Any) -> Tensor:
+        self._check_step(q, packing)
+        if not self._is_causal:
+            raise ValueError("self-attention with a cache must be causal: give the layer a method such as fv.Causal()")
+        self._pages.extend(self._sequences, q.shape[2] if packing.key_mask is None else packing.key_mask)
+        return self._pages.attend(q, k, v, **options)
+
+    def _check_step(self, q: Tensor, packing: Packing) -> None:
+        self._check_batch(q)
+        if packing.documents is not None:
+            raise ValueError("a cache cannot honour documents: give each document a row of its own")
+
+    def _check_batch(self, x: Tensor) -> None:
+        if len(x) != len(self._sequences):
+            raise ValueError(f"the cache has {len(self._sequences)} sequences, but the batch has {len(x)}")
+
+
+def is_causal(method: Pattern | Method) -> bool:
+    return method.is_causal() if isinstance(method, Pattern) else method.is_causal(Full())

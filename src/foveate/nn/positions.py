@@ -1,0 +1,93 @@
+"""Where tokens lie, and embeddings of that to add to a model's input."""
+
+import torch
+from torch import Tensor, nn
+
+from foveate.engine.arguments import Documents, checked_packing
+from foveate.methods.base import weights_shape
+from foveate.nn.caching import Cache
+from foveate.nn.rotary import angles, geometric
+from foveate.patterns.base import whole_number
+from foveate.planning import Shape
+from foveate.planning.packing import number
+
+
+def positions_of(
+    q: Tensor, k: Tensor, key_mask: Tensor | None, documents: Documents | None, cache: Cache | None
+) -> tuple[Tensor, Tensor]:
+    """The `(batch or 1, length)` positions of queries and keys, as patterns count them. Often they are one tensor."""
+    packing, shape = checked_packing(q, k, key_mask, documents), Shape(q.shape[0], 1, q.shape[2], k.shape[2])
+    if cache is not None:
+        positions = cache.positions(q, packing)
+        return positions, positions
+    numbering = number(packing, shape, q.device, positional=False)
+    return numbering.queries.position, numbering.keys.position
+
+
+def check_tokens(name: str, x: object, dim: int) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.ndim != 3 or x.shape[2] != dim:
+        raise ValueError(f"{name} must be (batch, length, {dim}), not {tuple(x.shape)}")
+
+
+class AbsolutePositions(nn.Module):
+    dim: int
+
+    def forward(
+        self, x: Tensor, key_mask: Tensor | None = None, documents: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        """Add the embeddings to `(batch, length, dim)`. `cache` is that of any layer that has yet to see `x`."""
+        check_tokens("x", x, self.dim)
+        _, positions = positions_of(x.unsqueeze(1), x.unsqueeze(1), key_mask, documents, cache)
+        if key_mask is not None:
+            positions = positions * (key_mask != 0)
+        most = x.shape[1] + (0 if cache is None else max(cache.lengths))
+        return x + self.embed(positions, most, x.dtype).to(x.dtype)
+
+    def embed(self, positions: Tensor, most: int, dtype: torch.dtype) -> Tensor:
+        """All positions are below `most`."""
+        raise NotImplementedError
+
+
+class SinusoidalPositions(AbsolutePositions):
+    """Features `2n` and `2n + 1` are the sine and cosine of `position * base ** (-2n / dim)` (Vaswani et al., 2017)."""
+
+    def __init__(self, dim: int, base: float = 10_000.0) -> None:
+        super().__init__()
+        self.dim, self.frequencies = dim, geometric(dim, base, "SinusoidalPositions")
+
+    def embed(self, positions: Tensor, most: int, dtype: torch.dtype) -> Tensor:
+        turned = angles(positions, self.frequencies, dtype)
+        return torch.stack([turned.sin(), turned.cos()], 3).flatten(2)
+
+    def extra_repr(self) -> str:
+        return str(self.dim)
+
+
+class LearnedPositions(AbsolutePositions):
+    """A learned vector for each of the first `max_length` positions of a document."""
+
+    def __init__(self, max_length: int, dim: int) -> None:
+        super().__init__()
+        self.max_length = whole_number(max_length, "LearnedPositions' max_length", 1)
+        self.dim = whole_number(dim, "LearnedPositions' dim", 1)
+        self.weight = nn.Parameter(torch.empty(weights_shape(self, max_length, dim)))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+    def embed(self, positions: Tensor, most: int, dtype: torch.dtype) -> Tensor:
+        # A packed row may be longer than the table, if none of its documents is. Only then is the device asked.
+        if most > self.max_length and positions.numel():
+            problem = f"LearnedPositions has a table of {self.max_length} positions, but a sequence has"
+            if torch.compiler.is_compiling():
+                torch._assert_async(positions.max() < self.max_length, f"{problem} more tokens")
+                positions = positions.clamp(max=self.max_length - 1)
+            elif (longest := int(positions.max()) + 1) > self.max_length:
+                raise ValueError(f"{problem} {longest} tokens")
+        return nn.functional.embedding(positions, self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{self.max_length}, {self.dim}"
