@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from foveate import features
+from foveate import features, nn
 from foveate.biases import ALiBi, RelativeBias
 from foveate.cache import PagedCache, PoolFull
 from foveate.functional import attention, documents_from_cu_seqlens, merge
@@ -45,6 +45,7 @@ from foveate.patterns import (
     longformer,
     sparse_transformer,
 )
+from foveate.weights import attention_weights
 
 __version__ = "0.1.0"
 __all__ = [
@@ -82,11 +83,13 @@ __all__ = [
     "Swin",
     "Window",
     "attention",
+    "attention_weights",
     "bigbird",
     "documents_from_cu_seqlens",
     "features",
     "longformer",
     "merge",
+    "nn",
     "parse",
     "sparse_transformer",
 ]

@@ -5,19 +5,23 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, SupportsInt, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from foveate import engine
 from foveate.engine.arguments import checked_number
+from foveate.engine.rows import dot_products, softmax_rows
 from foveate.engine.work import Work
 from foveate.kernels import Scoring
 from foveate.patterns import Full, Pattern
 from foveate.patterns.base import whole_number
 from foveate.planning import Packing, Shape
 from foveate.planning.packing import Numbering, number
+from foveate.planning.rows import visible_to
 
 # Every method honours `key_mask` and `documents`.
 OPTIONS = frozenset({"bias", "scale", "softcap", "sink_logits", "dropout_p", "return_lse"})
 MOST_WEIGHTS = 2**28  # in one tensor of a method
+CHANNELS = 128  # rows whose weights one backward pass gives
 _FULL = Full()
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -69,10 +73,28 @@ class Method(nn.Module):
 
     options: ClassVar[frozenset[str]] = frozenset()  # those that it honours
     causal = False
+    positional = True  # False where a query's place plays no part
     has_gradients: ClassVar[bool] = True
 
     def forward(self, call: Call) -> Result:
         raise NotImplementedError
+
+    def weigh(self, call: Call, rows: Tensor) -> Tensor:
+        """`(batch, heads, rows, kv_len)`. An output is linear in the values, so its weights are their gradient.
+
+        Each row of each query head of a group has a channel of the values to itself.
+        """
+        (batch, heads, _, kv_len), kv_heads = call.shape, call.k.shape[1]
+        with torch.inference_mode(False), torch.enable_grad():
+            call = tree_map_only(Tensor, lambda x: x.clone() if x.is_inference() else x.detach(), call)
+            numbers = torch.arange(heads // kv_heads * len(rows), device=rows.device)
+            v = call.k.new_zeros(batch, kv_heads, kv_len, min(len(numbers), CHANNELS), requires_grad=True)
+            out, parts = self(call._replace(v=v))[0].unflatten(1, (kv_heads, -1)), []
+            for some in numbers.split(CHANNELS):
+                d_out = torch.zeros_like(out)
+                d_out[:, :, some // len(rows), rows[some % len(rows)], some % CHANNELS] = 1
+                parts.append(torch.autograd.grad(out, v, d_out, retain_graph=True)[0].mT[:, :, : len(some)])
+        return torch.cat(parts, 2).view(batch, heads, len(rows), kv_len)
 
     def __call__(self, *args: Any, **options: Any) -> Result:
         if len(args) != 1 or not isinstance(args[0], Call):
@@ -130,6 +152,14 @@ def run(method: Pattern | Method, call: Call) -> Result:
         return call.softmax(call.within & method)
     # With no pairs, every method gives the same.
     return call.softmax(_FULL) if 0 in call.shape else method(call)
+
+
+def weigh(method: Pattern | Method, call: Call, rows: Tensor) -> Tensor:
+    """What `run` multiplies the values by, for at least one row."""
+    if isinstance(method, Method):
+        return method.weigh(call, rows)
+    visible = visible_to(rows, call.within & method, call.packing, call.shape)
+    return softmax_rows(dot_products(call.q[:, :, rows], call.k), rows, visible, call.scoring)[0]
 
 
 def checked_method(method: Pattern | Method | None) -> Pattern | Method:

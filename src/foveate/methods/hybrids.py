@@ -1,12 +1,12 @@
 """Methods made of other methods and patterns."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from foveate.kernels.tensors import wide
-from foveate.methods.base import Call, Method, Result, checked_method, run
+from foveate.methods.base import Call, Method, Result, checked_method, run, weigh
 from foveate.patterns import Full, Pattern
 
 
@@ -50,6 +50,9 @@ class Mix(Hybrid):
     def forward(self, call: Call) -> Result:
         return self.mixed(call.q, (run(method, call) for method in self.methods))
 
+    def weigh(self, call: Call, rows: Tensor) -> Tensor:
+        return self.mixed(call.q, ((weigh(method, call, rows), None) for method in self.methods))[0]
+
     def mixed(self, q: Tensor, parts: Iterator[Result]) -> Result:
         first, *shares = self.logits.to(q.device, wide(q.dtype)).softmax(0)[:, None].unbind()
         out = next(parts)[0] * first
@@ -78,6 +81,12 @@ class ByLength(Hybrid):
         self.limits = (*self.lengths[1:], 2**30)  # the first length that each method does not take
 
     def forward(self, call: Call) -> Result:
+        return self._joined(call, run, slice(None))
+
+    def weigh(self, call: Call, rows: Tensor) -> Tensor:
+        return self._joined(call, lambda method, part: (weigh(method, part, rows), None), rows)[0]
+
+    def _joined(self, call: Call, run: Callable[[Pattern | Method, Call], Result], rows: Tensor | slice) -> Result:
         (_, _, q_len, kv_len), causal = call.shape, self.is_causal(call.within)
         # The lengths that some row may have, as far as shapes tell.
         shortest = 0 if call.is_packed else kv_len - q_len + 1 if causal else kv_len
@@ -100,7 +109,7 @@ class ByLength(Hybrid):
                 if is_whole
                 else call._replace(packing=call.packing._replace(key_mask=kept.expand(len(call.q), -1))),
             )
-            result = part if result is None else chosen(query_length[:, None] >= least, part, result)
+            result = part if result is None else chosen(query_length[:, None, rows] >= least, part, result)
         assert result is not None
         return result
 

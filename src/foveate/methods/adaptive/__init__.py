@@ -1,9 +1,12 @@
 """Sparse attention for a pretrained model, chosen from the content."""
 
+from torch import Tensor
+
 from foveate import engine
 from foveate.methods.adaptive.operator import attend
 from foveate.methods.adaptive.spans import Settings
-from foveate.methods.base import Call, Method, Result, is_free_to_read
+from foveate.methods.adaptive.weights import picked_weights
+from foveate.methods.base import Call, Method, Result, is_free_to_read, weigh
 from foveate.patterns import Causal, Full
 
 FEWEST_QUERIES = 128  # for fewer, choosing would read the keys more often than attending to all of them does
@@ -42,15 +45,29 @@ class Adaptive(Method):
             raise ValueError(f"{self!r} is for inference only, and has no gradients: call it under torch.no_grad()")
         if self._is_dense(call):
             return call.softmax(Causal() if self.causal else Full())
-        out, lse, pairs = attend(call, Settings(self.tolerance, self.causal, self.max_density, self.dense_below))
+        out, lse, pairs = attend(call, self._settings())
         if call.work is not None:
             call.work.append(pairs)
-        if self.causal and self.max_density == 1 and call.packing.query_documents is None:
-            # No probe stands for a key that one query alone wants, and a prompt's last rows decide its answer.
+        if self._ends_exactly(call):
             last = call._replace(q=call.q[:, :, -EXACT_ROWS:], needs_lse=True)
             for whole, part in zip((out, lse), last.softmax(Causal())):
                 whole[:, :, -EXACT_ROWS:] = part  # type: ignore[assignment]
         return out, lse
+
+    def weigh(self, call: Call, rows: Tensor) -> Tensor:
+        if self._is_dense(call):
+            return weigh(Causal() if self.causal else Full(), call, rows)
+        weights = picked_weights(call, self._settings(), rows)
+        if self._ends_exactly(call) and (is_last := rows >= call.shape.q_len - EXACT_ROWS).any():
+            weights[:, :, is_last] = weigh(Causal(), call, rows[is_last])
+        return weights
+
+    def _settings(self) -> Settings:
+        return Settings(self.tolerance, self.causal, self.max_density, self.dense_below)
+
+    def _ends_exactly(self, call: Call) -> bool:
+        """No probe stands for a key that one query alone wants, and a prompt's last rows decide its answer."""
+        return self.causal and self.max_density == 1 and call.packing.query_documents is None
 
     def _is_dense(self, call: Call) -> bool:
         _, _, q_len, longest = call.shape

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foveate.kernels.picking import HIDDEN, Tiles
 from foveate.kernels.scoring import Scoring, capped
+from foveate.kernels.tensors import wide
 from foveate.methods.adaptive.rows import Rows, by_tile, tile_views
 
 SAMPLES = 1024  # dropped keys are many and light, so about this many slots stand for all
@@ -21,25 +22,35 @@ def stride_for(kv_len: int) -> int:
     return kv_len // SAMPLES | 1
 
 
+def remainder_of(k: Tensor, dropped: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
+    """Each `(batch, heads, tiles, ...)`: `p` on the sampled slots, the mean key, and the entropy."""
+    stride, shape, k = stride_for(k.shape[2]), dropped.shape[:3], _sampled(k)
+    centroids = tiles.centroids.to(k.dtype).reshape(*k.shape[:2], -1, k.shape[3])
+    scores = (centroids @ k.mT).add_((~dropped).view(*centroids.shape[:3], -1), alpha=HIDDEN)
+    shares = scores.softmax(3)
+    key = shares @ k
+    entropy = scores.amax(3) - shares.amax(3).log() - torch.linalg.vecdot(centroids, key) + math.log(stride)
+    return (
+        shares.view(*shape, -1),
+        key.view(*shape, -1),
+        entropy.where(entropy > HIDDEN / 2, -torch.inf).view(*shape, 1),
+    )
+
+
+def _sampled(x: Tensor) -> Tensor:
+    # A weight of zero would not keep one document's infinity from the others.
+    return x[:, :, :: stride_for(x.shape[2])].to(wide(x.dtype)).nan_to_num(0, 0, 0)
+
+
 def add_remainder(
     out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, dropped: Tensor, tiles: Tiles, rows: Rows,
     scoring: Scoring,
 ) -> None:  # fmt: skip
     """Change `out` and `lse` in place. `dropped` marks the sampled slots that each tile has left out."""
-    stride, shape = stride_for(k.shape[2]), dropped.shape[:3]
-    # A weight of zero would not keep one document's infinity from the others.
-    k, v = (x[:, :, ::stride].to(lse.dtype).nan_to_num(0, 0, 0) for x in (k, v))
-    centroids = tiles.centroids.to(lse.dtype).reshape(*k.shape[:2], -1, k.shape[3])
-    scores = (centroids @ k.mT).add_((~dropped).view(*centroids.shape[:3], -1), alpha=HIDDEN)
-    weights = scores.softmax(3)
-    key, value = weights @ k, weights @ v
-    entropy = scores.amax(3) - weights.amax(3).log() - torch.linalg.vecdot(centroids, key) + math.log(stride)
-    entropy = entropy.where(entropy > HIDDEN / 2, -torch.inf).view(*shape, 1)
-    key, value, applies = (
-        key.view(*shape, -1, 1).to(q.dtype),
-        value.view(*shape, 1, -1).to(out.dtype),
-        sees_all_others(tiles, rows),
-    )
+    shares, key, entropy = remainder_of(k, dropped, tiles)
+    value = shares.view(*v.shape[:2], -1, shares.shape[3]) @ _sampled(v)
+    key, value = key[..., None].to(q.dtype), value.view(*shares.shape[:3], 1, -1).to(out.dtype)
+    applies = sees_all_others(tiles, rows)
 
     first = 0
     for queries, outs, lses in zip(*map(tile_views, (q, out, lse))):

@@ -1,5 +1,6 @@
 """`Adaptive`, span by span: sample the queries, grade the keys, set budgets, pick, attend, and add the remainder."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn.functional import pad
 from foveate import engine, kernels
 from foveate.kernels.picking import Keys, Picks, Tiles
 from foveate.kernels.scoring import Scoring
-from foveate.kernels.tensors import empty_like
+from foveate.kernels.tensors import empty_like, wide
 from foveate.methods.adaptive.budget import Budget, widths_for
 from foveate.methods.adaptive.remainder import add_remainder, sees_all_others, stride_for
 from foveate.methods.adaptive.rows import Rows, by_tile
@@ -29,8 +30,29 @@ class Settings(NamedTuple):
     dense_below: int
 
 
+class Span(NamedTuple):
+    q: Tensor
+    keys: Keys
+    v: Tensor
+    rows: Rows
+    scoring: Scoring
+    price: Tensor
+    max_density: float
+
+
 def attend(call: Call, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the lse and the number of pairs computed."""
+    q, parts, pairs = call.q, list(spans_of(call, settings)), []
+    if len(parts) == 1:
+        return _attend_span(parts[0][1])
+    out, lse = empty_like(q, call.v.shape[3], q.dtype), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
+    for place, span in parts:
+        out[:, :, place], lse[:, :, place], count = _attend_span(span)
+        pairs.append(count)
+    return out, lse, torch.stack(pairs).sum()
+
+
+def spans_of(call: Call, settings: Settings) -> Iterator[tuple[slice, Span]]:
     (batch, heads, q_len, kv_len), real = call.shape, call.packing.key_mask
     # Padded queries must not steer the choice. In cross-attention, nothing tells which they are.
     is_self = q_len == kv_len and call.packing.query_documents is None
@@ -45,24 +67,26 @@ def attend(call: Call, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
     price = (rows.pairs > 0).sum(1).to(stakes.dtype) * settings.tolerance / rows.pairs.sum(1).clamp(min=1)
 
     most = max(1, min(SPAN // TILE, MOST_LEVELS // (batch * heads * kv_len))) * TILE
-    out, lse, pairs = empty_like(q, v.shape[3], q.dtype), stakes.new_empty(q.shape[:3]), []
     for span in spans(q_len, most, TILE):
         ends_early = settings.causal and call.packing.query_documents is None
         seen = slice(max(1, span.stop + kv_len - q_len) if ends_early else kv_len)
         part = q[:, :, span], keys.part(seen), v[:, :, seen], rows.part(span)
-        result = _attend_span(*part, call.scoring, price.expand(batch), settings.max_density)
-        if q_len <= most:
-            return result
-        out[:, :, span], lse[:, :, span] = result[:2]
-        pairs.append(result[2])
-    return out, lse, torch.stack(pairs).sum()
+        yield span, Span(*part, call.scoring, price.expand(batch), settings.max_density)
 
 
-def _attend_span(
-    q: Tensor, keys: Keys, v: Tensor, rows: Rows, scoring: Scoring, price: Tensor, max_density: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    picker, k, tiles = kernels.picker_for(q.device), keys.k, tiles_of(q, rows, scoring.scale)
-    shape = Shape(len(q), q.shape[1], q.shape[2], k.shape[2])
+def _attend_span(span: Span) -> tuple[Tensor, Tensor, Tensor]:
+    (one, dropped, tiles), q, k, v = choose(span), span.q, span.keys.k, span.v
+    plan = Plan(Shape(len(q), q.shape[1], q.shape[2], k.shape[2]), [one], [])
+    out, lse = engine.attend_planned(q, k, v, plan, span.scoring)
+    add_remainder(out, lse, q, k, v, dropped, tiles, span.rows, span.scoring)
+    return out, lse, one.widths.sum() * TILE
+
+
+def choose(span: Span) -> tuple[PickedPass, Tensor, Tiles]:
+    """The pass over the picked keys, the sampled slots that each tile has dropped, and the tiles."""
+    q, keys, _, rows, scoring, price, max_density = span
+    picker, tiles = kernels.picker_for(q.device), tiles_of(q, rows, scoring.scale)
+    shape = Shape(len(q), q.shape[1], q.shape[2], keys.k.shape[2])
     grades = picker.grade(tiles, keys, scoring.softcap)
     counted = (rows.pairs * ~rows.is_short).sum(1).expand(shape.batch)
     allowed = counted * shape.heads * max_density if max_density < 1 else None
@@ -73,10 +97,7 @@ def _attend_span(
     # A tile fills its width with the next best keys, if it has so many.
     counts, stride = widths.minimum(grades.counts.sum(3, dtype=torch.int32)), stride_for(shape.kv_len)
     picks = picker.pick(tiles, grades, counts, stride, -(-shape.kv_len // stride))
-    one = PickedPass(picks.columns, _bounds(picks, counts, tiles, rows, keys.real), widths)
-    out, lse = engine.attend_planned(q, k, v, Plan(shape, [one], []), scoring)
-    add_remainder(out, lse, q, k, v, picks.dropped, tiles, rows, scoring)
-    return out, lse, widths.sum() * TILE
+    return PickedPass(picks.columns, _bounds(picks, counts, tiles, rows, keys.real), widths), picks.dropped, tiles
 
 
 def _bounds(picks: Picks, counts: Tensor, tiles: Tiles, rows: Rows, real: Tensor | None) -> Tensor:
