@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from foveate.biases import ALiBi, RelativeBias
 from foveate.kernels.scoring import Bias
-from foveate.kernels.tensors import wide
+from foveate.kernels.tensors import constant, wide
 from foveate.patterns.layouts import check_length, coordinates, flat
 from foveate.planning import Packing, Shape
 from foveate.planning.packing import number
@@ -59,9 +59,7 @@ def checked_values(bias: ALiBi | RelativeBias, q: Tensor) -> Tensor:
         return bias.table.to(dtype)
     if isinstance(bias.given, Tensor):
         return bias.given.to(q.device, dtype)
-    if torch.compiler.is_compiling():
-        return torch.tensor(bias.given, dtype=dtype, device=q.device)
-    return _slopes_on(bias.given, dtype, q.device)
+    return constant(bias.given, dtype, q.device)
 
 
 def _of_tensor(bias: Tensor, shape: Shape, device: torch.device) -> Bias:
@@ -154,10 +152,3 @@ def _entries(grid: tuple[int, ...], sizes: tuple[int, ...], device: torch.device
 def _grid_codes(grid: tuple[int, ...], offset: int, device: torch.device) -> Tensor:
     slots = torch.arange(offset + math.prod(grid), dtype=torch.int32, device=device)[None]
     return flat(coordinates(slots, grid, offset), [2 * extent - 1 for extent in grid]).where(slots >= offset, APART)
-
-
-@lru_cache(maxsize=1024)
-@torch.inference_mode(False)
-def _slopes_on(slopes: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Copied once, since a copy waits for the device and a CUDA graph cannot capture it."""
-    return torch.tensor(slopes, dtype=dtype, device=device)

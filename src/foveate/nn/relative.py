@@ -28,7 +28,9 @@ class RelativeTable(LearnedBias):
     On a `grid`, which follows `offset` other tokens, the radius may be given for each axis, and by default spans it.
     """
 
-    def __init__(self, heads: int, radius: PerAxis | None = None, *, grid: PerAxis | None = None, offset: int = 0):
+    def __init__(
+        self, heads: int, radius: PerAxis | None = None, *, grid: PerAxis | None = None, offset: int = 0
+    ) -> None:
         super().__init__()
         self.heads, self.offset = whole_number(heads, "RelativeTable's heads", 1), offset
         self.grid = None if grid is None else checked_grid(grid, "RelativeTable")

@@ -56,7 +56,7 @@ class Rotary(nn.Module):
         self.frequencies = tuple(x for group in (pairs if interleaved else zip(*pairs)) for x in group)
 
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        """Turn `(batch, heads, length, head size)`. Positions are `(batch or 1, length)`, and by default count from 0."""
+        """Turn `(batch, heads, length, head size)` at `(batch or 1, length)` positions, by default from 0."""
         if x.ndim != 4 or x.shape[3] < self.size:
             raise ValueError(f"Rotary takes (batch, heads, length, {self.size} or more), not {tuple(x.shape)}")
         positions = torch.arange(x.shape[2], device=x.device)[None] if positions is None else positions
