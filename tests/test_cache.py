@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 
 import pytest
 import torch
@@ -203,6 +204,28 @@ def test_a_static_step_replays_from_the_same_tensors(dtype, device, monkeypatch)
                 graph.replay()
         found.append(out.clone())
     assert_close(torch.cat(found, 2), expected)
+
+
+def test_caches_in_step_work_out_their_indices_once_and_others_keep_their_own(device):
+    inputs, patterns = draw(140, batch=2, device=device), [STREAMING, STREAMING, fv.Window(9, 0), STREAMING]
+    caches, found, places = [fv.PagedCache(pattern, pages=8) for pattern in patterns], [], []
+    for cache, order in zip(caches, [(0, 1), (0, 1), (0, 1), (1, 0)]):
+        cache.add(), cache.add()
+        # The last has the same lengths in other pages.
+        for row in order:
+            step(cache, [row], [x[row, None, :, :120] for x in inputs])
+    for part in zip(*(x[:, :, 120:].split(1, 2) for x in inputs)):
+        for cache in caches:
+            cache.extend([0, 1])
+            places.append(cache.step.writes(part[0].device))
+            found.append(cache.attend(*part))
+        assert places[-4] is places[-3] is not places[-1]
+    for number, pattern in enumerate(patterns):
+        assert_close(torch.cat(found[number::4], 2), fv.attention(*inputs, pattern & fv.Causal())[:, :, 120:])
+    held = weakref.ref(places[-1].slots)
+    places.clear()
+    cache.free(0)
+    assert held() is None
 
 
 def test_running_out_of_memory_while_growing_loses_nothing(monkeypatch):

@@ -176,18 +176,40 @@ def test_the_inner_loop_waits_for_no_load_and_stays_short(architecture, storage,
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dtype", "storage", "size"),
+    ("architecture", "storage", "bias", "instructions"),
     [
-        (80, torch.bfloat16, None, 128),
-        (80, torch.float16, torch.int8, 256),
-        (90, torch.bfloat16, torch.int8, 31),
-        (80, torch.float32, None, 256),
+        (80, None, "slopes", 520),
+        (90, None, "table", 560),
+        (80, torch.int8, "table", 850),
+        (90, torch.int8, "slopes", 820),
     ],
 )
 @compiled
-def test_16_tokens_compile_with_all_options(architecture, dtype, storage, size):
+def test_a_bias_leaves_the_pages_loading_ahead(architecture, storage, bias, instructions):
+    Driver.architecture, case = architecture, Decoding((9,), 4, 1, 1, 128, 128, dtype=torch.bfloat16)
+    spilled, loop = disassemble(kernel_for(case._replace(storage=storage, bias=bias)))
+    assert spilled <= 8 and re.search(r"LDGSTS\S*\.128", loop) and not re.search("LDL|STL", loop)
+    # A thread fetches an entry of a table for each of its scores, and waits for nothing else.
+    assert loop.count("LDG.") == 8 * (bias == "table")
+    assert loop.count(";") <= instructions
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "storage", "size", "bias"),
+    [
+        (80, torch.bfloat16, None, 128, None),
+        (80, torch.float16, torch.int8, 256, None),
+        (90, torch.bfloat16, torch.int8, 31, None),
+        (80, torch.float32, None, 256, None),
+        (80, torch.bfloat16, None, 128, "table"),
+        (90, torch.float16, torch.int8, 256, "slopes"),
+    ],
+)
+@compiled
+def test_16_tokens_compile_with_all_options(architecture, dtype, storage, size, bias):
     Driver.architecture = architecture
-    kernel = kernel_for(Decoding((20,), 8, 1, 16, size, size, dtype=dtype, storage=storage, softcap=9.0, sinks=True))
+    case = Decoding((20,), 8, 1, 16, size, size, dtype=dtype, storage=storage, softcap=9.0, sinks=True, bias=bias)
+    kernel = kernel_for(case)
     assert disassemble(kernel)[0] <= 256
     assert ("mma" in kernel.asm["ptx"]) == (dtype != torch.float32)
 

@@ -1,6 +1,5 @@
 """A cache's pools, one for each layer, kept in step with the table that they share."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 
 import torch
@@ -31,6 +30,8 @@ class Memory:
     def prepare(self, opened: dict[Sequence, list[int]], spares: Callable[[], dict[Sequence, int]]) -> None:
         """Give sequences that are about to write their new pages, and a last page of their own."""
         sharers = self._sharers(opened)
+        if not sharers and not any(opened.values()):
+            return
         wanted = {sequence: len(numbers) + (sequence in sharers) for sequence, numbers in opened.items()}
         if (needed := sum(wanted.values())) and needed > (free := self.table.free):
             if self.is_fixed:
@@ -57,11 +58,12 @@ class Memory:
 
     def _sharers(self, writers: Iterable[Sequence]) -> list[Sequence]:
         """Those that must copy their last page before they write to it. Of all that hold a page, one may keep it."""
-        leaving, sharers = Counter[int](), []
+        leaving: dict[int, int] = {}
+        sharers = []
         for sequence in writers:
             place = sequence.pages.get(sequence.length // PAGE)
-            if place is not None and self.table.users[place] - leaving[place] > 1:
-                leaving[place] += 1
+            if place is not None and self.table.users[place] - (left := leaving.get(place, 0)) > 1:
+                leaving[place] = left + 1
                 sharers.append(sequence)
         return sharers
 

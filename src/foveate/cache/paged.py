@@ -16,7 +16,7 @@ from foveate.cache.decoders import Decoder, PatternDecoder, decoder_for
 from foveate.cache.memory import Memory
 from foveate.cache.pool import Pool
 from foveate.cache.reading import Reading
-from foveate.cache.step import YOUNG, Buffers, Found, Step
+from foveate.cache.step import YOUNG, Buffers, Found, Known, Step
 from foveate.cache.table import Sequence, pages_for
 from foveate.engine.arguments import LONGEST, checked_inputs, checked_scoring
 from foveate.engine.biasing import checked_values
@@ -70,7 +70,8 @@ class PagedCache:
         self.margin = max(whole_number(margin, "margin", 0), MOST_QUERIES)
         self._sequences: dict[int, Sequence] = {}
         self._buffers: dict[tuple[int, int], Buffers] = {}
-        self._step: Step | None = None
+        self.step: Step | None = None  # the one in progress
+        self._known: Known | None = None  # of the latest step, which other caches may be about to take too
         self._next_name, self._distinct = 0, list(dict.fromkeys(self._decoders))
 
     @property
@@ -153,7 +154,7 @@ class PagedCache:
                 # A page that is needed now was needed before, so only the new ones can be missing.
                 opened[sequence] = self._needed(range(pages_for(sequence.length), pages_for(stop)), stop - self.margin)
         self._memory.prepare(opened, self._spares)
-        self._step = step
+        self.step, self._known = step, step.share_indices()
 
     @contextmanager
     def static_step(self, sequences: Iterable[int], tokens: int = 1) -> Iterator[None]:
@@ -167,7 +168,7 @@ class PagedCache:
         if whole_number(tokens, "a step's tokens", 1) > MOST_QUERIES:
             raise ValueError(f"a static step takes up to {MOST_QUERIES} tokens, not {tokens}")
         self.extend(sequences, tokens)
-        step = self._step
+        step = self.step
         assert step is not None
         if self._memory.dtype == torch.int8 and min(step.starts) <= YOUNG:
             raise ValueError(
@@ -175,7 +176,7 @@ class PagedCache:
             )
         step.make_static(self._buffers.setdefault((len(step.sequences), tokens), {}), len(self._memory.table.taken))
         yield
-        if self._step is step:
+        if self.step is step:
             self._finish_step(step)
 
     def attend(
@@ -226,7 +227,7 @@ class PagedCache:
         return found
 
     def _layer_for(self, call: Call, layer: int) -> tuple[Step, Pool]:
-        step, (batch, _, q_len, kv_len) = self._step, call.shape
+        step, (batch, _, q_len, kv_len) = self.step, call.shape
         if step is None or layer in step.done:
             raise ValueError(f"layer {layer} has no step to run: call extend first, and change no sequence meanwhile")
         if (batch, q_len, kv_len) != (len(step.sequences), step.length, step.length):
@@ -237,7 +238,7 @@ class PagedCache:
         return step, self._memory.pool(layer, call.k, call.v)
 
     def _finish_step(self, step: Step) -> None:
-        self._step, has_evicted = None, False
+        self.step, has_evicted = None, False
         for sequence, count, states in zip(step.sequences, step.counts, step.states):
             has_new_page = pages_for(sequence.length) < pages_for(sequence.length + count)
             sequence.length += count
@@ -253,10 +254,11 @@ class PagedCache:
             self._memory.repack(self._spares())
 
     def _abandon_step(self) -> None:
-        if self._step is not None:
-            for sequence in self._step.sequences:
+        self._known = None
+        if self.step is not None:
+            for sequence in self.step.sequences:
                 self._cut(sequence)
-            self._step = None
+            self.step = None
 
     def _cut(self, sequence: Sequence) -> None:
         """Release the pages past its end."""

@@ -59,6 +59,10 @@ class Reading(NamedTuple):
             scoring = scoring._replace(bias=Bias(bias.values, *self.step.codes(_radius(bias), device)))
         return kernels.pager_for(device).decode(call.q, self.pool.pages, visits, scoring)
 
+    def recent(self) -> Call:
+        """The call with each sequence's last unbroken run of pages."""
+        return self.since(self.step.once("runs", self._runs)[0])
+
     def since(self, firsts: list[int]) -> Call:
         """The call with each sequence's earlier tokens too, from a position that starts a page or the step."""
         call, step, device = self.call, self.step, self.call.q.device

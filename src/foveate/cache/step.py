@@ -1,7 +1,9 @@
 """A step: new tokens for some sequences. The host works it out once, and every layer then runs it on the device."""
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -32,6 +34,16 @@ class Codes(NamedTuple):
     keys: Tensor
 
 
+class Known(dict[Hashable, Any]):
+    """A step's indices on their devices. A copy starts empty."""
+
+    def __reduce__(self) -> tuple[type["Known"], tuple[()]]:
+        return Known, ()
+
+
+_KNOWN = WeakValueDictionary[Hashable, Known]()  # by the lengths and pages that they follow from
+
+
 class Step:
     """Its sequences have their new pages already, but keep their old lengths and states until every layer has run."""
 
@@ -39,9 +51,6 @@ class Step:
         self.sequences, self.length, self.real, self.margin = sequences, length, real, margin
         self.starts = [sequence.length for sequence in sequences]
         self.counts = [length] * len(sequences) if real is None else real.sum(1).tolist()
-        offsets = torch.arange(length, dtype=torch.int32) if real is None else real.cumsum(1, dtype=torch.int32) - 1
-        positions = torch.tensor(self.starts, dtype=torch.int32)[:, None] + offsets
-        self.positions = positions if real is None else positions.where(real, -1)  # (batch, length) on the host
         # The rows that write to a first page which holds only a few tokens.
         self.young = [
             row for row, x in enumerate(sequences) if 0 < x.length <= YOUNG and self.counts[row] and 0 in x.pages
@@ -49,8 +58,28 @@ class Step:
         self.states: list[dict[Any, Any]] = [{} for _ in sequences]  # what changes in each sequence's
         self.done: set[int] = set()  # layers
         self.shared: dict[Hashable, Any] = {}
+        self._known = Known()
         self._buffers: Buffers | None = None
         self._width = 0  # of a static step's visits
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """`(batch, length)` int32 on the host, and -1 at padding."""
+        starts = torch.tensor([[start] for start in self.starts], dtype=torch.int32)
+        if self.real is not None:
+            return (starts + self.real.cumsum(1, dtype=torch.int32) - 1).where(self.real, -1)
+        return starts if self.length == 1 else starts + torch.arange(self.length, dtype=torch.int32)
+
+    def share_indices(self) -> Known | None:
+        """With the equal steps of other caches, for as long as one of those holds what this returns.
+
+        Where each layer of a model has a cache of its own, only the first then works them out.
+        """
+        if self.real is not None or not self.is_short:
+            return None
+        layout = self.length, *((x.length, *x.pages, *x.pages.values()) for x in self.sequences)
+        self._known = _KNOWN.setdefault(layout, self._known)
+        return self._known
 
     @property
     def is_static(self) -> bool:
@@ -58,7 +87,7 @@ class Step:
 
     def make_static(self, buffers: Buffers, pages: int) -> None:
         """Put its indices in these, since a replayed graph reads them there and runs none of this code."""
-        self._buffers, self._width = buffers, pages
+        self._buffers, self._width, self._known = buffers, pages, Known()
         for name, *arguments in buffers:
             getattr(self, name)(*arguments)
 
@@ -106,10 +135,12 @@ class Step:
         )
 
     def _on_device(self, key: tuple[Any, ...], make: Callable[[], Indices]) -> Indices:
-        if (found := self.shared.get(key)) is None:
+        # A copy to the device may still be under way, which only its own stream waits for.
+        stream = key[-1].type == "cuda" and not self.is_static and torch._C._cuda_getCurrentRawStream(key[-1].index)
+        if (found := self._known.get((key, stream))) is None:
             made = make()
             held = [None] * len(made) if self._buffers is None else self._buffers.get(key, [None] * len(made))
-            found = self.shared[key] = type(made)(*(_moved(*pair, key[-1]) for pair in zip(made, held)))
+            found = self._known[key, stream] = type(made)(*(_moved(*pair, key[-1]) for pair in zip(made, held)))
             if self._buffers is not None:
                 self._buffers[key] = found
         return found

@@ -15,19 +15,18 @@ from foveate.analysis.bench.ladder import Draw, Size
 from foveate.analysis.bench.race import check_agreement
 from foveate.analysis.measuring import median_seconds, medians_in_turns, timed
 from foveate.cache import PagedCache
-from foveate.cache.decoders import PatternDecoder
-from foveate.cache.reading import Reading
 from foveate.cache.table import pages_for
+from foveate.kernels import Scoring
 from foveate.kernels.paging import PAGE
-from foveate.methods.base import Result
+from foveate.methods.base import Call
 from foveate.patterns import Causal
+from foveate.planning import Packing
 
 DECODING_SIZES = {"decode-long": Size(1, 32, 8, 131072, 128), "decode-batch": Size(32, 32, 8, 8192, 128)}
 WINDOW_SIZE, WINDOW_LENGTHS = Size(1, 32, 8, 0, 128), (2048, 32768)
 CHUNK = 8192  # tokens in one step of filling
 ROUNDS = 11
 INT8_ERROR = 0.05  # of the result's norm
-REAL, BARE = 0, 1  # layers
 
 
 def decode_row(
@@ -57,29 +56,14 @@ def decode_window(device: torch.device, dtype: torch.dtype) -> list[dict[str, An
             cache.extend(sequences)
             cache.attend(*tokens.new)
 
-    caches, calls = [PagedCache(_Unasked(SINKS)) for _ in WINDOW_LENGTHS], []
+    caches, calls = [PagedCache(SINKS) for _ in WINDOW_LENGTHS], []
     for cache, length in zip(caches, WINDOW_LENGTHS):
         tokens = _Tokens(WINDOW_SIZE._replace(length=length), device, dtype)
-        calls.append(partial(page_of_tokens, cache, tokens.fill(cache, [REAL]), tokens))
+        calls.append(partial(page_of_tokens, cache, tokens.fill(cache), tokens))
     return [
         {"method": repr(SINKS), "tokens": length, "seconds": seconds / PAGE, "nbytes": cache.nbytes}
         for length, seconds, cache in zip(WINDOW_LENGTHS, medians_in_turns(calls, device, ROUNDS), caches)
     ]
-
-
-class _Unasked(PatternDecoder):
-    """Attends only where it is timed, since a prefill of these lengths would take minutes.
-
-    The first layer of a step works out the indices of pages for all. Here a layer of one feature does only that.
-    """
-
-    def attend(self, reading: Reading) -> Result:
-        q = reading.call.q
-        if reading.step.is_short:
-            if reading.layer == REAL:
-                return super().attend(reading)
-            reading.step.visits(self.method, q.shape[1], q.device)
-        return q, None
 
 
 class _Tokens:
@@ -98,29 +82,27 @@ class _Tokens:
         for start, shift in zip(range(0, self.size.length - 1, CHUNK), self._shifts[sequence]):
             yield start, self._chunk[:, :, :, : self.size.length - 1 - start] + shift
 
-    def fill(self, cache: PagedCache, layers: list[int]) -> list[int]:
+    def fill(self, cache: PagedCache) -> list[int]:
+        """Without attending, since a prefill of these lengths would take minutes."""
         sequences = [cache.add() for _ in range(self.size.batch)]
         for row, sequence in enumerate(sequences):
             for _, (k, v) in self.old(row):
                 cache.extend([sequence], k.shape[2])
-                for layer in layers:
-                    cache.attend(*_for_layer((k, k, v), layer), layer)
+                cache.store(Call(k, k, v, Packing(), Scoring(1.0), Causal()), 0)
         return sequences
-
-
-def _for_layer(inputs: tuple[Tensor, Tensor, Tensor], layer: int) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = inputs
-    return (q, k, v) if layer == REAL else (q[..., :1], k[:, :1, :, :1], v[:, :1, :, :1])
 
 
 def _paged(tokens: _Tokens, stored: torch.dtype | None) -> tuple[Tensor, dict[str, float]]:
     pages = tokens.size.batch * pages_for(tokens.size.length)
-    cache = PagedCache(_Unasked(Causal()), layers=2, dtype=stored, pages=pages)
-    sequences, bare = tokens.fill(cache, [BARE, REAL]), _for_layer(tokens.new, BARE)
+    cache, q = PagedCache(Causal(), dtype=stored, pages=pages), tokens.new[0]
+    sequences = tokens.fill(cache)
 
     def begin() -> None:
+        """The indices of pages, which the first layer of a step works out for all."""
         cache.extend(sequences)
-        cache.attend(*bare, BARE)
+        assert cache.step is not None
+        cache.step.writes(q.device)
+        cache.step.visits(Causal(), q.shape[1], q.device)
 
     samples = []
     for _ in range(ROUNDS):

@@ -8,7 +8,7 @@ from torch import Tensor
 from foveate.kernels.cpu import fused
 from foveate.kernels.cpu.page_reads import Gather, Limits, Scratch, View, distances_of, reads_of
 from foveate.kernels.paging import PAGE, Pages, Visits
-from foveate.kernels.scoring import Bias, Scoring
+from foveate.kernels.scoring import Bias, Scoring, capped
 from foveate.kernels.tensors import wide
 
 # In bytes of keys and values as they are multiplied.
@@ -89,12 +89,12 @@ def _attend(
     k, v = _keys_and_values(pool, read.take, q.dtype, scratch)
     if is_fused:
         return fused.attend(q, k, v, mask, None, scoring.scale)
-    scores = q * (scoring.scale / (scoring.softcap or 1)) @ k.mT
-    if scoring.softcap is not None:
-        scores.tanh_().mul_(scoring.softcap)
+    scores = capped(q * scoring.scale @ k.mT, scoring.softcap)
     if mask is not None:
         scores += mask
     weights = scores.softmax(3)
+    if scoring.bias is not None:
+        torch.threshold_(weights, torch.finfo(q.dtype).tiny * 2**26, 0)  # products would crawl on subnormal weights
     return weights @ v, scores.amax(3) - weights.amax(3).log_()
 
 
