@@ -80,7 +80,7 @@ class _Attend(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         out, lse = passes.forward(q, k, v, plan, scoring)
         ctx.save_for_backward(q, k, v, out, lse, *scoring.tensors())
-        ctx.plan, ctx.scoring = plan, scoring[:3]
+        ctx.plan, ctx.scoring = plan, scoring.numbers()
         ctx.set_materialize_grads(False)
         return out, lse
 

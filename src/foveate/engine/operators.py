@@ -17,7 +17,7 @@ from foveate.planning import Packing, Plan
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? bias, Tensor? query_codes, Tensor? key_codes, "
     "Tensor? seed, Tensor[] tensors, "
-    "str words, SymInt[] numbers, float scale, float? softcap, float dropout_p"
+    "str words, SymInt[] numbers, float scale, float? softcap, float dropout_p, bool is_additive"
 )
 # Inductor's CUDA graphs own all memory allocated in them, and cached plans outlive a call: these run between graphs.
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
@@ -34,7 +34,7 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     words, numbers, tensors, _ = flatten((pattern.replace(_with_ticket), tuple(packing)))
-    return torch.ops.foveate.attend(q, k, v, *scoring.tensors(), tensors, " ".join(words), numbers, *scoring[:3])
+    return torch.ops.foveate.attend(q, k, v, *scoring.tensors(), tensors, " ".join(words), numbers, *scoring.numbers())
 
 
 def _with_ticket(leaf: Any) -> Pattern:

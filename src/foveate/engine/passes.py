@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from foveate import kernels
-from foveate.kernels import Scoring
+from foveate.kernels import Scoring, cpu
 from foveate.kernels.tensors import empty_like, wide
 from foveate.patterns import Pattern
 from foveate.planning import Packing, Plan, Shape, plan_for
@@ -27,7 +27,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan | None, scoring: Scoring
         return empty_like(q, v.shape[3], q.dtype).zero_(), lse
     # Sums stay wide under autocast, and schedules on the host under a default device. The public guards are slower.
     with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        return kernels.backend_for(q.device).forward(q, k, v, plan, scoring)
+        return _backend(q, scoring).forward(q, k, v, plan, scoring)
 
 
 def backward(
@@ -51,7 +51,7 @@ def backward(
         delta = torch.zeros_like(lse) if d_lse is None else -d_lse
     else:
         with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-            d_q, d_k, d_v, delta = kernels.backend_for(q.device).backward(
+            d_q, d_k, d_v, delta = _backend(q, scoring).backward(
                 q, k, v, out, lse, d_out, d_lse, d_bias, plan, scoring
             )
     if d_bias is not None and scoring.bias:
@@ -61,6 +61,11 @@ def backward(
     # A sink is a key whose value is zero.
     weights = (scoring.sink_logits[:, None] - lse.clamp(min=torch.finfo(lse.dtype).min)).exp_()
     return d_q, d_k, d_v, -(weights * delta).sum((0, 2)), d_bias
+
+
+def _backend(q: Tensor, scoring: Scoring) -> kernels.Backend:
+    """The additive score has no Triton kernel."""
+    return cpu if scoring.is_additive else kernels.backend_for(q.device)
 
 
 def with_dense_features(x: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, 
         return False
     if scoring.bias is not None and not (type(pattern) is Full and _takes_as_mask(scoring.bias.values, q, kv_len)):
         return False
+    if scoring.is_additive:
+        return False
     if size != v.shape[3] or q.numel() == 0 or kv_len == 0 or scoring.scale <= 0 or not _flash_is_enabled():
         return False
     if not q.is_cuda:

@@ -32,6 +32,10 @@ class Scoring(NamedTuple):
     sink_logits: Tensor | None = None  # (heads,), in the dtype of the lse
     seed: Tensor | None = None  # () int32 on the device, with dropout
     bias: Bias | None = None
+    is_additive: bool = False  # `w·tanh(q + k)` takes the place of `q·k`, and each query's features are `q`, then `w`
+
+    def numbers(self) -> tuple[float, float | None, float, bool]:
+        return self.scale, self.softcap, self.dropout_p, self.is_additive
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """The first two may get gradients."""
@@ -40,10 +44,10 @@ class Scoring(NamedTuple):
 
     @staticmethod
     def of(numbers: Sequence[Any], tensors: Sequence[Tensor | None]) -> "Scoring":
-        """From the first three fields, and `tensors()`."""
-        (scale, softcap, dropout_p), (sink_logits, values, queries, keys, seed) = numbers, tensors
+        """From `numbers()` and `tensors()`."""
+        (scale, softcap, dropout_p, is_additive), (sink_logits, values, queries, keys, seed) = numbers, tensors
         bias = None if values is None else Bias(values, queries, keys)
-        return Scoring(scale, softcap, dropout_p, sink_logits, seed, bias)
+        return Scoring(scale, softcap, dropout_p, sink_logits, seed, bias, is_additive)
 
     @property
     def dropout_threshold(self) -> int:

@@ -15,11 +15,13 @@ from foveate.nn.caching import Cache, Context
 from foveate.nn.positions import check_tokens, positions_of
 from foveate.nn.relative import LearnedBias, LearnedSlopes
 from foveate.nn.rotary import Rotary
+from foveate.nn.scores import scored
 from foveate.patterns import Full, Pattern
 from foveate.patterns.base import whole_number
+from foveate.weights import Rows, attention_weights
 
 Positions = Rotary | ALiBi | LearnedBias
-SCORES = ("scaled", "dot")
+SCORES = ("scaled", "dot", "relative", "additive")
 
 
 class HeadNorm(nn.RMSNorm):
@@ -41,7 +43,8 @@ class Attention(nn.Module):
         head_dim: By default `dim // heads`.
         context_dim: The size of a token of the context. By default `dim`.
         positions: `Rotary`, `fv.ALiBi`, `RelativeBuckets` or `RelativeTable`.
-        score: `"scaled"` or plain `"dot"` product.
+        score: `"scaled"` or plain `"dot"` product, or under a pattern the learned `"relative"` or `"additive"` score.
+        radius: The relative score tells offsets apart up to this distance, by default 16.
         scale: Multiplies the scaled product, in place of `head_dim ** -0.5`.
         softcap: As for `fv.attention`.
         qk_norm: RMS-normalise each head of the queries and keys, ahead of any rotation.
@@ -61,6 +64,7 @@ class Attention(nn.Module):
         context_dim: int | None = None,
         positions: Positions | None = None,
         score: str = "scaled",
+        radius: int | None = None,
         scale: float | None = None,
         softcap: float | None = None,
         qk_norm: bool = False,
@@ -79,7 +83,8 @@ class Attention(nn.Module):
             raise ValueError(f"score must be one of {', '.join(map(repr, SCORES))}, not {score!r}")
         if score == "dot" and scale is not None:
             raise ValueError("a plain dot product has no scale")
-        self.scale, self.softcap, self.dropout = 1.0 if score == "dot" else scale, softcap, dropout
+        self.scale = 1.0 if scale is None and score in ("dot", "additive") else scale
+        self.softcap, self.dropout = softcap, dropout
 
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.q_proj = nn.Linear(self.dim, self.heads * self.head_dim, bias, **place)
@@ -88,7 +93,7 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(self.heads * self.head_dim, self.dim, bias, **place)
         self.q_norm, self.k_norm = (HeadNorm(self.head_dim, 1e-6) if qk_norm else None for _ in "qk")
         self.sinks = nn.Parameter(torch.zeros(self.heads)) if sink_logits else None
-        self.method = checked_method(method)
+        self.method = scored(checked_method(method), score, radius, self.heads, self.head_dim)
         self.positions = _checked_positions(positions, self.heads, self.head_dim)
         self.to(**place)
         self.register_load_state_dict_pre_hook(converting.rename_multihead)
@@ -141,6 +146,19 @@ class Attention(nn.Module):
                 and `key_mask` there, and later calls that give no context reuse them.
         """
         check_tokens("x", x, self.dim)
+        out = self._attended(self._queries(x), x, context, key_mask, documents, cache)
+        return self.o_proj(out.transpose(1, 2).flatten(2))
+
+    def _attended(
+        self,
+        q: Tensor,
+        x: Tensor,
+        context: Tensor | None,
+        key_mask: Tensor | None,
+        documents: Documents | None,
+        cache: Cache | None,
+    ) -> Tensor:
+        """All between the query and output projections, which a mixture of heads replaces."""
         if cache is not None:
             self.check_cache(cache, x)
         if cache is not None and self.is_crossing(cache, context, key_mask, documents):
@@ -148,10 +166,24 @@ class Attention(nn.Module):
                 mask = None if key_mask is None else key_mask != 0  # a copy
                 cache.context = Context(*self._keys_and_values(context), mask)
             assert cache.context is not None
-            (k, v, key_mask), q, cache = cache.context, self._queries(x), None
+            (k, v, key_mask), cache = cache.context, None
         else:
-            q, k, v = self.project(x, context, key_mask, documents, cache)
-        return self.o_proj(self.attend(q, k, v, key_mask, documents, cache).transpose(1, 2).flatten(2))
+            q, k, v = self.project(x, context, key_mask, documents, cache, q)
+        return self.attend(q, k, v, key_mask, documents, cache)
+
+    @torch.no_grad()
+    def weights(
+        self,
+        x: Tensor,
+        rows: Rows,
+        context: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        documents: Documents | None = None,
+    ) -> Tensor:
+        """`(batch, heads, len(rows), keys)`: the weights of these queries, as for `fv.attention_weights`."""
+        check_tokens("x", x, self.dim)
+        (q, k, v), options = self.project(x, context, key_mask, documents, None), self._options()
+        return attention_weights(q, k, self.method, rows=rows, v=v, key_mask=key_mask, documents=documents, **options)
 
     def project(
         self,
@@ -160,9 +192,10 @@ class Attention(nn.Module):
         key_mask: Tensor | None,
         documents: Documents | None,
         cache: Cache | None,
+        q: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values that `attend` takes."""
-        q, (k, v) = self._queries(x), self._keys_and_values(x if context is None else context)
+        q, (k, v) = self._queries(x) if q is None else q, self._keys_and_values(x if context is None else context)
         if isinstance(self.positions, Rotary):
             queries, keys = positions_of(q, k, key_mask, documents, cache)
             turn = self.positions.turn(keys, k.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from foveate.cache import PagedCache
 from foveate.cache.step import sent
 from foveate.methods import Method
+from foveate.nn.scores import Scored, ScoredDecoder
 from foveate.patterns import Full, Pattern
 from foveate.patterns.base import whole_number
 from foveate.planning import Packing
@@ -32,7 +33,8 @@ class Cache:
         if whole_number(batch, "a cache's batch", 1) > LARGEST_BATCH:
             raise ValueError(f"a cache's batch may be {LARGEST_BATCH:,}, not {batch:,}")
         self._layer, self._is_causal = weakref.ref(layer), is_causal(method)
-        self._pages = PagedCache(method if self._is_causal else None, **options)
+        decoder = ScoredDecoder(method) if self._is_causal and isinstance(method, Scored) else method
+        self._pages = PagedCache(decoder if self._is_causal else None, **options)
         self._sequences = [self._pages.add() for _ in range(batch)]
         self.context: Context | None = None
         self.cross: Cache | None = None  # of a decoder block's second layer

@@ -96,3 +96,16 @@ class From(Pattern):
 
     def reach(self, queries: Tokens) -> Ranges:
         return Ranges.between(self.first, FAR, queries.position)
+
+
+@immutable
+class Offsets(Pattern):
+    """`start <= j - i < stop`. It cuts another pattern into bands, so it voids no query that the other keeps."""
+
+    start: int
+    stop: int
+    positional = False
+
+    def reach(self, queries: Tokens) -> Ranges:
+        start, stop = ((queries.position + offset).clamp(-FAR, FAR) for offset in (self.start, self.stop))
+        return Ranges.between(start, stop, start)

@@ -17,7 +17,8 @@ def has_matrix_unit(dtype: torch.dtype) -> bool:
 
 
 def serves(q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-    return q.is_cpu and q.shape[3] == v.shape[3] and scoring.softcap is None and scoring.seed is None
+    is_plain = scoring.softcap is None and scoring.seed is None and not scoring.is_additive
+    return q.is_cpu and q.shape[3] == v.shape[3] and is_plain
 
 
 def attend(

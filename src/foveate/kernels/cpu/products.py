@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from foveate.kernels.cpu import onednn
+from foveate.kernels.cpu import additive, onednn
 from foveate.kernels.cpu.batching import LANES
 from foveate.kernels.cpu.biases import TileBias
 from foveate.kernels.cpu.steps import Step
@@ -58,7 +58,10 @@ def gradients(
             bias.add_gradient(step, d_scores.view(*shapes[0][:3], -1))
         if slope is not None:
             d_scores *= slope
-        d_q, d_k = _product(d_scores, k, scoring.scale), _product(d_scores.mT, q, scoring.scale)
+        if scoring.is_additive:
+            d_q, d_k = additive.gradients(q, k, d_scores.mul_(scoring.scale))
+        else:
+            d_q, d_k = _product(d_scores, k, scoring.scale), _product(d_scores.mT, q, scoring.scale)
     return d_q.view(shapes[0]), d_k.view(shapes[1]), d_v.view(shapes[2])
 
 
@@ -77,11 +80,10 @@ def _scores(
     with_slope: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The one definition of a score on this back end, and the slope of the soft cap there."""
-    slope = None
-    if scoring.softcap is None:
-        scores = _product(q, k.mT, scoring.scale * LOG2_E)
-    else:
-        scores = _product(q, k.mT, scoring.scale / scoring.softcap).tanh_()
+    slope, factor = None, scoring.scale * LOG2_E if scoring.softcap is None else scoring.scale / scoring.softcap
+    scores = additive.products(q, k).mul_(factor) if scoring.is_additive else _product(q, k.mT, factor)
+    if scoring.softcap is not None:
+        scores.tanh_()
         slope = scores.square().neg_().add_(1) if with_slope else None
         scores *= scoring.softcap * LOG2_E
     if bias is not None:
