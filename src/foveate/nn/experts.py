@@ -65,28 +65,11 @@ class MixtureOfHeads(Attention):
         documents: Documents | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        queries, scores, routes = self._routed_queries(x)
-        if cache is not None and self.keep_context(cache, x, context, key_mask, documents):
-            assert cache.context is not None
-            (k, v, key_mask), q, cache = cache.context, self._queries(queries), None
-        else:
-            q, k, v = super().project(queries, x if context is None else context, key_mask, documents, cache)
-        out = self.attend(q, k, v, key_mask, documents, cache).unflatten(1, (self.kv_heads, self.top_k, -1))
+        q, scores, routes = self._routed_queries(x)
+        out = self._attended(q, x, context, key_mask, documents, cache).unflatten(1, (self.kv_heads, self.top_k, -1))
         out = out.permute(0, 4, 2, 1, 3, 5) * (2 * scores.sigmoid())[..., None, None, None]
         out = routed_product(out.flatten(3).flatten(0, 2), self.o_weight, routes, x.shape[0] * x.shape[1])
         return (out if self.o_bias is None else out + self.o_bias.to(out.dtype)).view_as(x)
-
-    def project(
-        self,
-        x: Tensor,
-        context: Tensor | None,
-        key_mask: Tensor | None,
-        documents: Documents | None,
-        cache: Cache | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return super().project(
-            self._routed_queries(x)[0], x if context is None else context, key_mask, documents, cache
-        )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, experts={self.experts}, top_k={self.top_k}"
@@ -102,11 +85,10 @@ class MixtureOfHeads(Attention):
             q = q + self.q_bias.index_select(0, choices.flatten()).to(q.dtype)
         # The heads that share a key head must be neighbours.
         q = q.unflatten(0, choices.shape).unflatten(3, (self.kv_heads, -1)).transpose(2, 3)
-        return q.flatten(2), scores, routes
+        return self._heads(q.flatten(2), self.q_norm), scores, routes
 
     def _queries(self, x: Tensor) -> Tensor:
-        """Here `x` is projected already, so that one routing serves both projections."""
-        return self._heads(x, self.q_norm)
+        return self._routed_queries(x)[0]
 
 
 def balancing_loss(module: MixtureOfHeads | Block, x: Tensor, key_mask: Tensor | None = None) -> Tensor:

@@ -77,7 +77,7 @@ class GlobalTokens(nn.Module):
     ) -> Extended:
         """Extend `(batch, length, dim)`. `cache` is that of any layer that has yet to see `x`."""
         (real, documents), (batch, length, _) = checked_rows(x, self.dim, key_mask, documents), x.shape
-        _, position = positions_of(x[:, None], x[:, None], real, documents, cache)
+        _, position = positions_of(x[:, None], x[:, None], real, documents if length else None, cache)
         seen = [0] if cache is None else list(map(self._text_in, cache.lengths))
         if cache is not None and self.every is not None:
             learned = torch.tensor([[total - text] for total, text in zip(cache.lengths, seen)], device="cpu")
