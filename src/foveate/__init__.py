@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from foveate import features, nn
+from foveate import distributed, features, nn
 from foveate.biases import ALiBi, RelativeBias
 from foveate.cache import PagedCache, PoolFull
 from foveate.functional import attention, documents_from_cu_seqlens, merge
@@ -85,6 +85,7 @@ __all__ = [
     "attention",
     "attention_weights",
     "bigbird",
+    "distributed",
     "documents_from_cu_seqlens",
     "features",
     "longformer",

@@ -46,19 +46,19 @@ class Linear(Method):
             return _by_chunks(call, self.features, self.chunk), None
         return self.sums(call).out, None
 
-    def sums(self, call: Call) -> Sums:
-        rates = None if self.decay is None else self._rates_for(call)
+    def sums(self, call: Call, sight: Sight | None = None) -> Sums:
+        rates = None if self.decay is None else self.rates_for(call)
         if rates is not None and rates.shape[1] > call.k.shape[1]:
             # Heads that share keys decay apart, so each needs a state of its own.
             k, v = (x.repeat_interleave(rates.shape[1] // x.shape[1], 1) for x in (call.k, call.v))
             call = call._replace(k=k, v=v)
-        return linear_sums(call, self.features, sight_of(call, self.causal, self.chunk), rates)
+        return linear_sums(call, self.features, sight or sight_of(call, self.causal, self.chunk), rates)
 
     def extra_repr(self) -> str:
         decay = self.decay and f", decay={list(self.decay) if len(self.decay) > 1 else self.decay[0]}"
         return f"{self.features!r}, causal={self.causal}{decay or ''}{f', chunk={self.chunk}' if self.chunk else ''}"
 
-    def _rates_for(self, call: Call) -> Tensor:
+    def rates_for(self, call: Call) -> Tensor:
         """The decay's logarithms. They stay on the device, since a CUDA graph cannot capture a copy from the host."""
         assert self.decay is not None
         heads, kv_heads, key = call.q.shape[1], call.k.shape[1], (self.decay, call.q.device, wide(call.q.dtype))

@@ -10,7 +10,7 @@ from foveate.kernels.tensors import wide, without_autocast
 from foveate.methods.base import Call, Method, Result
 from foveate.methods.linear import sight_of
 from foveate.methods.mapped import Sums
-from foveate.methods.sights import linear_sums
+from foveate.methods.sights import Sight, linear_sums
 
 
 class Performer(Method):
@@ -57,11 +57,11 @@ class Performer(Method):
     def forward(self, call: Call) -> Result:
         return self.sums(call).out, None
 
-    def sums(self, call: Call) -> Sums:
+    def sums(self, call: Call, sight: Sight | None = None) -> Sums:
         checked_width(self, self.projection, call.q.shape[3])
         if (scale := call.scoring.scale) < 0:
             call = call._replace(q=-call.q)
-        return linear_sums(call, self.feature_map(abs(scale)), sight_of(call, self.causal))
+        return linear_sums(call, self.feature_map(abs(scale)), sight or sight_of(call, self.causal))
 
     def extra_repr(self) -> str:
         (features, head_dim), seed = self.projection.shape, f", seed={self.seed}" if self.seed else ""

@@ -35,6 +35,7 @@ class Ordering:
                 "list their positions in one Global"
             )
         self.lanes, self.kv_len = lanes, numbering.key_rank.shape[1]
+        self.span = (numbering.whole or self.kv_len) + 1  # above every rank
         self.key_groups = 2 ** len(self.marked)
         self.query_groups = self.key_groups if any(leaf.mutual for leaf in self.marked) else 1
         self.rows: Tensor | None = None
@@ -56,7 +57,8 @@ class Ordering:
         assert isinstance(start, Tensor) and isinstance(stop, Tensor)
 
         def reach(query_group: int, key_group: int) -> Ranges:
-            seen, hidden = (x.replace(partial(self._decide, query_group, key_group)) for x in (pattern, without))
+            decide = partial(self._decide, query_group, key_group, origin)
+            seen, hidden = pattern.replace(decide), without.replace(decide)
             if isinstance(hidden, Full):
                 seen = hidden = Nothing()
             ranges = seen.reach(queries).clamp(start, stop)
@@ -85,9 +87,9 @@ class Ordering:
         counts = counts.unflatten(1, (groups, span))[..., :-1].unflatten(0, (batch, -1, 2))
         return RangePass(self.columns, self.rows, counts.transpose(2, 3).flatten(1, 2).contiguous())
 
-    def _decide(self, query_group: int, key_group: int, leaf: Pattern) -> Pattern:
+    def _decide(self, query_group: int, key_group: int, origin: Tensor | int, leaf: Pattern) -> Pattern:
         if not isinstance(leaf, Marked):
-            return _InPositions(leaf, self.numbering.key_rank) if leaf.reaches_slots else leaf
+            return _InPositions(leaf, self.numbering, origin) if leaf.reaches_slots else leaf
         # Marked keys and marked queries have the most work. The kernels start at the first keys and the last queries.
         marks = ~key_group | (query_group if leaf.mutual else 0)
         return Full() if marks >> self.marked.index(leaf) & 1 else Nothing()
@@ -109,7 +111,7 @@ class Ordering:
         if numbering.real_queries is not None:
             query_group = query_group.where(numbering.real_queries, self.query_groups)
         key_label = self._label(key_group, numbering.keys, False)
-        self.key_labels, columns = (key_label * (self.kv_len + 1) + numbering.key_rank).sort(stable=True)
+        self.key_labels, columns = (key_label * self.span + numbering.key_rank).sort(stable=True)
         order = _order(self._label(query_group, numbering.queries, True), self.lanes.seat(numbering.queries))
         if (seats := self.lanes.seat(numbering.keys)) is not None:
             seated = _order(key_label, seats)
@@ -128,11 +130,12 @@ class Ordering:
         )
 
     def _to_columns(self, ranks: Tensor, key_group: int, queries: Tokens, rows: slice) -> Tensor:
+        has_gaps = self.numbering.whole > 0
         if self.query_group is None:
-            return ranks
+            return _places(self.numbering.key_rank, ranks) if has_gaps else ranks
         # With one group and one lane, the real keys are in order, and a key's column is its rank.
-        if self.lanes.count > 1 or self.marked:
-            labels = self._label(key_group, queries, True)[:, None, None] * (self.kv_len + 1) + ranks
+        if self.lanes.count > 1 or self.marked or has_gaps:
+            labels = self._label(key_group, queries, True)[:, None, None] * self.span + ranks
             keys = self.key_labels.squeeze(0)
             ranks = torch.searchsorted(keys, labels.flatten(1).contiguous(), out_int32=True).view(labels.shape)
         if self.seats is not None:
@@ -145,20 +148,26 @@ class Ordering:
 class _InPositions(Pattern):
     """A pattern that reaches slots, as the positions of the real keys in them."""
 
-    __match_args__ = ("pattern", "key_rank")
+    __match_args__ = ("pattern", "numbering", "origin")
 
-    def __init__(self, pattern: Pattern, key_rank: Tensor) -> None:
-        self.pattern, self.key_rank = pattern, key_rank
+    def __init__(self, pattern: Pattern, numbering: Numbering, origin: Tensor | int) -> None:
+        self.pattern, self.numbering, self.origin = pattern, numbering, origin
 
     def reach(self, queries: Tokens) -> Ranges:
-        slots, length = self.pattern.reach(queries), self.key_rank.shape[1]
-        ranks = torch.cat([self.key_rank, self.key_rank[:, -1:] + 1], 1)
+        slots, key_rank, has_gaps = self.pattern.reach(queries), self.numbering.key_rank, self.numbering.whole > 0
+        ranks = torch.cat([key_rank, key_rank[:, -1:] + 1], 1)
 
         def rank(slot: Tensor) -> Tensor:
-            return torch.stack([take(ranks, x.clamp(0, length).long()) for x in slot])
+            index = _places(self.numbering.keys.slot, slot) if has_gaps else slot.clamp(0, key_rank.shape[1])
+            return torch.stack([take(ranks, x.long()) for x in index])
 
-        origin = rank(queries.slot[None]) - queries.position
+        origin = self.origin if has_gaps else rank(queries.slot[None]) - queries.position
         return Ranges(rank(slots.start) - origin, rank(slots.stop) - origin)
+
+
+def _places(rising: Tensor, values: Tensor) -> Tensor:
+    """How many entries of `rising`, whose rows are all the same, are below each value."""
+    return torch.searchsorted(rising[0].contiguous(), values.contiguous(), out_int32=True)
 
 
 def _order(labels: Tensor, seats: Tensor | None) -> Tensor:

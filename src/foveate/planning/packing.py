@@ -33,6 +33,7 @@ class Numbering(NamedTuple):
     stop: Tensor
     real_queries: Tensor | None
     real_keys: Tensor | None
+    whole: int = 0  # the length of the sequence, where the keys are only some of its slots, in order
 
 
 def number(packing: Packing, shape: Shape, device: torch.device, *, positional: bool) -> Numbering:

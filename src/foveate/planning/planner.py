@@ -9,7 +9,7 @@ from foveate.patterns.base import Lanes, Nothing, Pattern
 from foveate.patterns.tokens import Shape
 from foveate.planning.listing import list_passes
 from foveate.planning.ordering import Ordering
-from foveate.planning.packing import Packing, number
+from foveate.planning.packing import Numbering, Packing, number
 from foveate.planning.plan import Pass, Plan, RangePass
 
 MOST_PASSES = 64
@@ -18,6 +18,13 @@ MOST_PASSES = 64
 def make_plan(pattern: Pattern, packing: Packing, shape: Shape, device: torch.device, transposed: bool) -> Plan:
     pattern.planes(shape)
     numbering = number(packing, shape, device, positional=any(leaf.positional for leaf in pattern.leaves()))
+    return Plan(shape, *make_passes(pattern, numbering, shape, transposed))
+
+
+def make_passes(
+    pattern: Pattern, numbering: Numbering, shape: Shape, transposed: bool
+) -> tuple[list[Pass], list[Pass]]:
+    """The passes and their transposes. `shape` is that of the whole call, even if only some tokens are numbered."""
     forward: list[Pass] = []
     backward: list[Pass] = []
     for lanes, part, earlier in _terms(pattern):
@@ -33,7 +40,7 @@ def make_plan(pattern: Pattern, packing: Packing, shape: Shape, device: torch.de
             passes = list_passes(numbering, lanes, part, without, shape, transposed)
             forward.append(passes[0])
             backward.extend(passes[1:])
-    return Plan(shape, forward, backward)
+    return forward, backward
 
 
 def is_arithmetic(pattern: Pattern) -> bool:
