@@ -15,7 +15,7 @@ from foveate.distributed.places import locate
 from foveate.distributed.ring import Group, Ring
 from foveate.distributed.routes import check_pattern
 from foveate.distributed.schedule import Scheduler
-from foveate.engine.arguments import checked_inputs, checked_packing, checked_scoring
+from foveate.engine.arguments import Documents, checked_inputs, checked_packing, checked_scoring
 from foveate.engine.biasing import checked_bias
 from foveate.methods import Linear, Performer
 from foveate.methods.base import Call, Method, checked_method, outside_graphs
@@ -78,7 +78,7 @@ def gather(x: Tensor, dim: int, *, group: Group = None) -> Tensor:
 
 
 def positions(
-    x: Tensor, dim: int, *, group: Group = None, key_mask: Tensor | None = None, documents: Tensor | None = None
+    x: Tensor, dim: int, *, group: Group = None, key_mask: Tensor | None = None, documents: Documents | None = None
 ) -> Tensor:
     """`(batch or 1, tokens)` int64: how many real tokens of its document come before each token of the shard `x`."""
     return outside_graphs(_positions, _EAGER)(x, dim, group, key_mask, documents)
@@ -158,7 +158,7 @@ def _gather(x: Tensor, dim: int, group: Group) -> Tensor:
     return torch.cat([*fronts, *backs[::-1]], dim)
 
 
-def _positions(x: Tensor, dim: int, group: Group, key_mask: Tensor | None, documents: Tensor | None) -> Tensor:
+def _positions(x: Tensor, dim: int, group: Group, key_mask: Tensor | None, documents: Documents | None) -> Tensor:
     ring = Ring(group)
     with ring.agreeing() as statement:
         statement.length = _length(x, dim)
@@ -175,7 +175,7 @@ def _length(x: Tensor, dim: int) -> int:
     return x.size(dim)
 
 
-def _checked_packing(q: Tensor, key_mask: Tensor | None, documents: Tensor | None) -> Packing:
+def _checked_packing(q: Tensor, key_mask: Tensor | None, documents: Documents | None) -> Packing:
     if isinstance(documents, tuple | list):
         raise ValueError("fv.distributed is for self-attention, so documents must be one tensor, not a pair")
     return checked_packing(q, q, key_mask, documents)

@@ -42,7 +42,7 @@ def unpacked(layout: Layout, rank: int, device: torch.device) -> tuple[Places, T
     """A rank's places, and the `(batch or 1, chunks + 1)` count at each edge of a chunk."""
     slot = layout.slots(rank, device)[None]
     places = Places(slot, slot, slot, torch.full_like(slot, layout.length), torch.ones_like(slot))
-    return places, torch.tensor([layout.edges], dtype=torch.int32, device=device)
+    return places, torch.tensor([layout.edges], dtype=torch.int32, device="cpu").to(device, non_blocking=True)
 
 
 def locate(ring: Ring, packing: Packing, device: torch.device) -> tuple[Places, Tensor]:

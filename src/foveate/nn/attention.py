@@ -6,7 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from foveate import distributed
 from foveate.biases import ALiBi
+from foveate.distributed.ring import Group
 from foveate.engine.arguments import LARGEST_HEAD, Documents, checked_packing, checked_scoring
 from foveate.functional import attention
 from foveate.methods.base import Method, checked_method
@@ -51,6 +53,7 @@ class Attention(nn.Module):
         sink_logits: Learn a logit for each head that joins the softmax denominator only.
         dropout: The share of attention weights to drop in training mode.
         bias: Whether the four projections add one.
+        group: The ranks that each hold a shard of the input, as for `fv.distributed.attention`. None is no sharding.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class Attention(nn.Module):
         sink_logits: bool = False,
         dropout: float = 0.0,
         bias: bool = True,
+        group: Group = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -84,7 +88,7 @@ class Attention(nn.Module):
         if score == "dot" and scale is not None:
             raise ValueError("a plain dot product has no scale")
         self.scale = 1.0 if scale is None and score in ("dot", "additive") else scale
-        self.softcap, self.dropout = softcap, dropout
+        self.softcap, self.dropout, self.group = softcap, dropout, group
 
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.q_proj = nn.Linear(self.dim, self.heads * self.head_dim, bias, **place)
@@ -113,7 +117,8 @@ class Attention(nn.Module):
 
     def with_kv_heads(self, kv_heads: int) -> Self:
         """A copy with fewer key and value heads, each the mean of those that it replaces."""
-        count, layer = _checked_divisor(kv_heads, self.kv_heads, "present key heads"), copy.deepcopy(self)
+        count = _checked_divisor(kv_heads, self.kv_heads, "present key heads")
+        layer = copy.deepcopy(self, {id(self.group): self.group})
         layer.kv_heads = count
         for projection in (layer.k_proj, layer.v_proj):
             converting.pool_heads(projection, count, self.head_dim)
@@ -159,6 +164,8 @@ class Attention(nn.Module):
         cache: Cache | None,
     ) -> Tensor:
         """All between the query and output projections, which a mixture of heads replaces."""
+        if self.group is not None and (context is not None or cache is not None):
+            raise ValueError("a layer with a group takes no context or cache")
         if cache is not None:
             self.check_cache(cache, x)
         if cache is not None and self.is_crossing(cache, context, key_mask, documents):
@@ -182,6 +189,8 @@ class Attention(nn.Module):
     ) -> Tensor:
         """`(batch, heads, len(rows), keys)`: the weights of these queries, as for `fv.attention_weights`."""
         check_tokens("x", x, self.dim)
+        if self.group is not None:
+            raise ValueError("a layer with a group gives no weights, since each rank has only some of the keys")
         (q, k, v), options = self.project(x, context, key_mask, documents, None), self._options()
         return attention_weights(q, k, self.method, rows=rows, v=v, key_mask=key_mask, documents=documents, **options)
 
@@ -197,7 +206,7 @@ class Attention(nn.Module):
         """The queries, keys and values that `attend` takes."""
         q, (k, v) = self._queries(x) if q is None else q, self._keys_and_values(x if context is None else context)
         if isinstance(self.positions, Rotary):
-            queries, keys = positions_of(q, k, key_mask, documents, cache)
+            queries, keys = positions_of(q, k, key_mask, documents, cache, self.group)
             turn = self.positions.turn(keys, k.dtype)
             q, k = (turn if queries is keys else self.positions.turn(queries, q.dtype))(q), turn(k)
         return q, k, v
@@ -207,9 +216,10 @@ class Attention(nn.Module):
     ) -> Tensor:
         dropout_p, options = self.dropout if self.training else 0.0, self._options()
         if cache is None:
-            return attention(
-                q, k, v, self.method, key_mask=key_mask, documents=documents, dropout_p=dropout_p, **options
-            )
+            options |= {"key_mask": key_mask, "documents": documents, "dropout_p": dropout_p}
+            if self.group is not None:
+                return distributed.attention(q, k, v, self.method, group=self.group, **options)
+            return attention(q, k, v, self.method, **options)
         if dropout_p:
             raise ValueError("a cache cannot honour dropout: call eval() first")
         return cache.attend(q, k, v, checked_packing(q, k, key_mask, documents), **options)

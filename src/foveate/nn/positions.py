@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from foveate.engine.arguments import Documents, checked_packing
+from foveate import distributed
+from foveate.distributed.ring import Group
+from foveate.engine.arguments import LONGEST, Documents, checked_packing
 from foveate.methods.base import weights_shape
 from foveate.nn.caching import Cache
 from foveate.nn.rotary import angles, geometric
@@ -13,9 +15,14 @@ from foveate.planning.packing import number
 
 
 def positions_of(
-    q: Tensor, k: Tensor, key_mask: Tensor | None, documents: Documents | None, cache: Cache | None
+    q: Tensor, k: Tensor, key_mask: Tensor | None, documents: Documents | None, cache: Cache | None, group: Group = None
 ) -> tuple[Tensor, Tensor]:
     """The `(batch or 1, length)` positions of queries and keys, as patterns count them. Often they are one tensor."""
+    if group is not None:
+        if cache is not None:
+            raise ValueError("positions with a group take no cache")
+        positions = distributed.positions(k, 2, group=group, key_mask=key_mask, documents=documents)
+        return positions, positions
     packing, shape = checked_packing(q, k, key_mask, documents), Shape(q.shape[0], 1, q.shape[2], k.shape[2])
     if cache is not None:
         positions = cache.positions(q, packing)
@@ -33,17 +40,18 @@ def check_tokens(name: str, x: object, dim: int) -> None:
 
 class AbsolutePositions(nn.Module):
     dim: int
+    group: Group = None  # as for `Attention`
 
     def forward(
         self, x: Tensor, key_mask: Tensor | None = None, documents: Tensor | None = None, cache: Cache | None = None
     ) -> Tensor:
         """Add the embeddings to `(batch, length, dim)`. `cache` is that of any layer that has yet to see `x`."""
         check_tokens("x", x, self.dim)
-        _, positions = positions_of(x.unsqueeze(1), x.unsqueeze(1), key_mask, documents, cache)
+        _, positions = positions_of(x.unsqueeze(1), x.unsqueeze(1), key_mask, documents, cache, self.group)
         if key_mask is not None:
             positions = positions * (key_mask != 0)
         most = x.shape[1] + (0 if cache is None else max(cache.lengths))
-        return x + self.embed(positions, most, x.dtype).to(x.dtype)
+        return x + self.embed(positions, most if self.group is None else LONGEST, x.dtype).to(x.dtype)
 
     def embed(self, positions: Tensor, most: int, dtype: torch.dtype) -> Tensor:
         """All positions are below `most`."""
@@ -53,8 +61,9 @@ class AbsolutePositions(nn.Module):
 class SinusoidalPositions(AbsolutePositions):
     """Features `2n` and `2n + 1` are the sine and cosine of `position * base ** (-2n / dim)` (Vaswani et al., 2017)."""
 
-    def __init__(self, dim: int, base: float = 10_000.0) -> None:
+    def __init__(self, dim: int, base: float = 10_000.0, *, group: Group = None) -> None:
         super().__init__()
+        self.group = group
         self.dim, self.frequencies = dim, geometric(dim, base, "SinusoidalPositions")
 
     def embed(self, positions: Tensor, most: int, dtype: torch.dtype) -> Tensor:
@@ -68,8 +77,9 @@ class SinusoidalPositions(AbsolutePositions):
 class LearnedPositions(AbsolutePositions):
     """A learned vector for each of the first `max_length` positions of a document."""
 
-    def __init__(self, max_length: int, dim: int) -> None:
+    def __init__(self, max_length: int, dim: int, *, group: Group = None) -> None:
         super().__init__()
+        self.group = group
         self.max_length = whole_number(max_length, "LearnedPositions' max_length", 1)
         self.dim = whole_number(dim, "LearnedPositions' dim", 1)
         self.weight = nn.Parameter(torch.empty(weights_shape(self, max_length, dim)))
