@@ -214,7 +214,8 @@ def test_every_weight_learns_under_autocast(method, positions, dtype, device, re
 @pytest.mark.parametrize("shape", [(0, 5, 32), (2, 0, 32), (1, 1, 32)])
 def test_empty_and_single_inputs(shape):
     block = fv.nn.EncoderBlock(32, 4, method=WINDOW, positions=fv.nn.Rotary(8))
-    assert block(fv.nn.SinusoidalPositions(32)(torch.randn(shape))).shape == shape
+    for packing in [(), (torch.ones(shape[:2]), torch.zeros(shape[:2], dtype=int))]:
+        assert block(fv.nn.SinusoidalPositions(32)(torch.randn(shape), *packing), *packing).shape == shape
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from foveate.methods.base import weights_shape
 from foveate.nn.attention import Attention
 from foveate.nn.blocks import Block
 from foveate.nn.caching import Cache
-from foveate.nn.global_tokens import checked_rows
-from foveate.nn.positions import check_tokens
+from foveate.nn.positions import check_tokens, checked_rows
 from foveate.nn.routed import Routes, routed_product
 from foveate.patterns.base import whole_number
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from foveate.cache.step import sent
-from foveate.engine.arguments import checked_packing
 from foveate.methods.base import is_free_to_read, weights_shape
 from foveate.nn.caching import Cache
-from foveate.nn.positions import check_tokens, positions_of
+from foveate.nn.positions import checked_rows, positions_of
 from foveate.patterns import Global, Pattern, Summaries
 from foveate.patterns.base import whole_number
 from foveate.planning.counting import count_below, take
@@ -77,7 +76,7 @@ class GlobalTokens(nn.Module):
     ) -> Extended:
         """Extend `(batch, length, dim)`. `cache` is that of any layer that has yet to see `x`."""
         (real, documents), (batch, length, _) = checked_rows(x, self.dim, key_mask, documents), x.shape
-        _, position = positions_of(x[:, None], x[:, None], real, documents if length else None, cache)
+        _, position = positions_of(x[:, None], x[:, None], real, documents, cache)
         seen = [0] if cache is None else list(map(self._text_in, cache.lengths))
         if cache is not None and self.every is not None:
             learned = torch.tensor([[total - text] for total, text in zip(cache.lengths, seen)], device="cpu")
@@ -140,17 +139,6 @@ class GlobalTokens(nn.Module):
         elif not fits:
             raise ValueError(problem)
         return self.max_documents
-
-
-def checked_rows(
-    x: Tensor, dim: int, key_mask: Tensor | None, documents: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    """The mask, as bools, and the documents of a `(batch, length, dim)` input."""
-    check_tokens("x", x, dim)
-    if isinstance(documents, tuple | list):
-        raise TypeError("documents must be one tensor: a pair is for cross-attention")
-    packing = checked_packing(x[:, None], x[:, None], key_mask, documents)
-    return packing.key_mask, packing.documents
 
 
 def _rows(slots: Tensor, x: Tensor) -> Tensor:

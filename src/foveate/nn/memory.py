@@ -12,7 +12,7 @@ from foveate.engine.scanning import scan
 from foveate.kernels.scanning import Scan
 from foveate.kernels.tensors import wide
 from foveate.methods.base import weights_shape
-from foveate.nn.global_tokens import checked_rows
+from foveate.nn.positions import checked_rows
 from foveate.patterns.base import whole_number
 
 SHARPNESS = 4.0  # of addresses: at first, a few slots hold most of each

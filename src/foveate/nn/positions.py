@@ -38,6 +38,17 @@ def check_tokens(name: str, x: object, dim: int) -> None:
         raise ValueError(f"{name} must be (batch, length, {dim}), not {tuple(x.shape)}")
 
 
+def checked_rows(
+    x: Tensor, dim: int, key_mask: Tensor | None, documents: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The mask, as bools, and the documents of a `(batch, length, dim)` input."""
+    check_tokens("x", x, dim)
+    if isinstance(documents, tuple | list):
+        raise TypeError("documents must be one tensor: a pair is for cross-attention")
+    packing = checked_packing(x[:, None], x[:, None], key_mask, documents)
+    return packing.key_mask, packing.documents
+
+
 class AbsolutePositions(nn.Module):
     dim: int
     group: Group = None  # as for `Attention`
@@ -46,10 +57,10 @@ class AbsolutePositions(nn.Module):
         self, x: Tensor, key_mask: Tensor | None = None, documents: Tensor | None = None, cache: Cache | None = None
     ) -> Tensor:
         """Add the embeddings to `(batch, length, dim)`. `cache` is that of any layer that has yet to see `x`."""
-        check_tokens("x", x, self.dim)
+        key_mask, documents = checked_rows(x, self.dim, key_mask, documents)
         _, positions = positions_of(x.unsqueeze(1), x.unsqueeze(1), key_mask, documents, cache, self.group)
         if key_mask is not None:
-            positions = positions * (key_mask != 0)
+            positions = positions * key_mask
         most = x.shape[1] + (0 if cache is None else max(cache.lengths))
         return x + self.embed(positions, most if self.group is None else LONGEST, x.dtype).to(x.dtype)
 

@@ -94,4 +94,4 @@ def number(packing: Packing, shape: Shape, device: torch.device, *, positional: 
 
 def ordinals(documents: Tensor) -> Tensor:
     """The number of each token's document in its row."""
-    return pad(documents[:, 1:] != documents[:, :-1], (1, 0)).cumsum(1)
+    return pad(documents[:, 1:] != documents[:, :-1], (1, 0)).cumsum(1)[:, : documents.shape[1]]
