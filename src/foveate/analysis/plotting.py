@@ -3,29 +3,16 @@
 import math
 import os
 import textwrap
-from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from foveate.analysis.labels import one_line
 from foveate.analysis.results import Comparison
+from foveate.files import replacing
 
 FORMATS = (".png", ".svg", ".pdf")
 OWN_COLOUR, METHOD_COLOUR = "#9aa0a6", "#2a6fb0"
-
-
-def check_path(path: Path) -> None:
-    """Refuse a path that `plot` could not write, and leave it as it is."""
-    if path.suffix.lower() not in FORMATS:
-        raise ValueError(f"unknown plot format: {path} must end in one of {', '.join(FORMATS)}")
-    existed = os.path.lexists(path)
-    try:
-        path.open("ab").close()
-    except OSError as error:
-        raise ValueError(f"cannot write the plot {path}: {error.strerror}") from None
-    if not existed:
-        path.unlink()
 
 
 @matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9})
@@ -50,4 +37,5 @@ def plot(comparison: Comparison, path: str | os.PathLike[str]) -> None:
         panel.tick_params(length=0)
     panels[0].set_yticks(range(len(rows)), [textwrap.fill(one_line(row.method), 34, max_lines=2) for row in rows])
     panels[0].invert_yaxis()
-    figure.savefig(path, dpi=150)
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=150)

@@ -11,6 +11,7 @@ from foveate import analysis
 from foveate.analysis.comparing import DEFAULT_MODEL
 from foveate.analysis.labels import one_line
 from foveate.cli import printing
+from foveate.files import check_writable
 
 
 def compare(
@@ -45,7 +46,7 @@ def compare(
     if plot:
         from foveate.analysis import plotting
 
-        plotting.check_path(plot)
+        check_writable(plot, plotting.FORMATS)
     with printing.progress() as progress:
         comparison = analysis.compare(
             model, method or (), text=text, tokens=tokens, device=device, dtype=dtype, progress=progress

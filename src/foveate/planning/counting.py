@@ -6,7 +6,7 @@ from torch import Tensor
 
 def take(table: Tensor, index: Tensor) -> Tensor:
     """`table[b, index[b, i]]`, where either may have one row for all `b`."""
-    batch = max(len(table), len(index))
+    batch = len(index) if len(table) == 1 else len(table)
     return table.expand(batch, -1).gather(1, index.expand(batch, -1))
 
 
