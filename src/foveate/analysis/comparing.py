@@ -2,25 +2,16 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from foveate.analysis import quality
-from foveate.analysis.measuring import environment, usable_device
+from foveate.analysis.measuring import environment
 from foveate.analysis.results import Comparison
-from foveate.analysis.texts import Text
+from foveate.analysis.setup import DEFAULT_MODEL, Setup
 from foveate.methods import Method
 from foveate.parsing import parse
 from foveate.patterns import Pattern
-
-if TYPE_CHECKING:
-    from foveate.hf.loading import Checkpoint
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_TOKENS = 8192
-FEWEST_TOKENS = 16
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def compare(
@@ -47,23 +38,15 @@ def compare(
         progress: Called with a few words before each slow step.
     """
     named = [_named(method) for method in ([methods] if isinstance(methods, str | Pattern | Method) else methods)]
-    device = usable_device(device)
-    dtype = _chosen_dtype(dtype, device)
-    if tokens is not None and tokens < FEWEST_TOKENS:
-        raise ValueError(f"a comparison needs at least {FEWEST_TOKENS} tokens, not {tokens}")
-    source = Text(text)
+    setup = Setup.of(model, text, tokens, device, dtype)
+    checkpoint, ids = setup.checkpoint, setup.ids
 
-    # transformers takes seconds to import, so it waits for the checks that can do without it.
-    from foveate.analysis.trial import measure_rows
-    from foveate.hf.loading import Checkpoint
+    from foveate.analysis.trial import measure_rows  # it needs transformers
 
-    checkpoint = Checkpoint.find(os.fspath(model))
-    ids = _input(checkpoint, source, tokens)
     named = named or [_named(method) for method in default_methods(len(ids), checkpoint.causal)]
     for _, method in named:
         checkpoint.check(method)
-    progress(f"Loading {checkpoint.name}")
-    loaded = checkpoint.load(device, dtype)
+    loaded = setup.load(progress)
     if checkpoint.causal and loaded.has_head:
         task = quality.next_tokens(ids)
     else:
@@ -72,10 +55,10 @@ def compare(
     return Comparison(
         model=checkpoint.name,
         causal=checkpoint.causal,
-        text=source.name,
+        text=setup.text.name,
         tokens=len(ids),
         dtype=str(loaded.model.dtype).removeprefix("torch."),
-        environment=environment(device),
+        environment=environment(setup.device),
         results=measure_rows(loaded, task, named, progress),
     )
 
@@ -95,21 +78,3 @@ def default_methods(length: int, causal: bool) -> list[str]:
 
 def _named(method: str | Pattern | Method) -> tuple[str, Pattern | Method]:
     return (method, parse(method)) if isinstance(method, str) else (repr(method), method)
-
-
-def _chosen_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
-    if dtype is None:
-        return torch.float32 if device.type == "cpu" else None
-    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
-        raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}, not {name!r}")
-    return DTYPES[name]
-
-
-def _input(checkpoint: "Checkpoint", text: Text, tokens: int | None) -> list[int]:
-    most = checkpoint.most_tokens
-    if tokens and most and tokens > most:
-        raise ValueError(f"{checkpoint.name} takes at most {most:,} tokens, not {tokens:,}")
-    ids = text.tokens(checkpoint.encode, tokens or min(DEFAULT_TOKENS, most or DEFAULT_TOKENS))
-    if len(ids) < (needed := tokens or FEWEST_TOKENS):
-        raise ValueError(f"{text.name} is too short: it gives {len(ids):,} of the {needed:,} tokens needed")
-    return ids

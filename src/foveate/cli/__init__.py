@@ -27,7 +27,7 @@ app.command()(bench)
 
 
 @app.callback(invoke_without_command=True)
-def options(
+def main_options(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:

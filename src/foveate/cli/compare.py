@@ -8,35 +8,24 @@ from rich.table import Table
 from typer import Option
 
 from foveate import analysis
-from foveate.analysis.comparing import DEFAULT_MODEL
 from foveate.analysis.labels import one_line
-from foveate.cli import printing
+from foveate.analysis.setup import DEFAULT_MODEL
+from foveate.cli import options, printing
 from foveate.files import check_writable
 
 
 def compare(
-    model: Annotated[str, Option(metavar="NAME", help="A causal model or an encoder: a hub name or a folder.")] = (
-        DEFAULT_MODEL
-    ),
-    text: Annotated[
-        Path | None, Option(metavar="FILE", help="A UTF-8 text. By default, Python's reference manual.")
-    ] = None,
-    tokens: Annotated[
-        int | None, Option(metavar="N", help="The input's length. By default 8192, if the model and the text allow.")
-    ] = None,
+    model: options.Model = DEFAULT_MODEL,
+    text: options.Text = None,
+    tokens: options.Tokens = None,
     method: Annotated[
         list[str] | None,
         Option(metavar="SPEC", help="A method such as 'Sinks(4) | Window(1023, 0)'. Repeat it for more rows."),
     ] = None,
-    device: Annotated[
-        str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
-    ] = None,
-    dtype: Annotated[
-        str | None,
-        Option(metavar="NAME", help="float32, bfloat16 or float16. By default float32, or on a GPU the checkpoint's."),
-    ] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the table, as .png, .svg or .pdf.")] = None,
-    json: Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")] = False,
+    json: options.Json = False,
 ) -> None:
     """Measure a model's time, memory, quality and decoding speed under each method.
 
