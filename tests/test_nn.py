@@ -122,6 +122,27 @@ def test_checkpointing_keeps_less_and_changes_nothing(method):
     assert_close(found[1][1], found[0][1])
 
 
+@pytest.mark.parametrize("kind", [fv.nn.EncoderBlock, fv.nn.DecoderBlock])
+def test_checkpointing_survives_masks_that_are_refilled_before_the_backward_pass(kind):
+    block, (x, context), found = kind(32, 4), torch.randn(2, 2, 20, 32), []
+    for block.checkpoint in (False, True):
+        real, documents = real_tokens(20), torch.arange(20) // torch.tensor([[7], [9]])
+        decoding = context, real, real, documents, documents
+        out = block(x, *decoding) if kind is fv.nn.DecoderBlock else block(x, real, documents)
+        for packing in (real, documents):
+            packing.copy_(packing.flip(0))
+        found.append(torch.autograd.grad(out.square().sum(), list(block.parameters())))
+    assert_close(*found)
+
+
+def test_checkpointing_notices_a_changed_context():
+    x, context = torch.randn(2, 2, 20, 32).unbind()
+    out = fv.nn.DecoderBlock(32, 4, checkpoint=True)(x, context := context.clone())
+    context.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 def test_a_packed_decoder_block_equals_its_documents_alone():
     block = fv.nn.DecoderBlock(32, 4, method=fv.Window(5, 5), positions=fv.nn.Rotary(8), context_dim=12)
     x, context = torch.randn(1, 30, 32), torch.randn(1, 20, 12)
@@ -243,6 +264,12 @@ def test_empty_and_single_inputs(shape):
         (lambda: fv.nn.EncoderBlock(32, 4, activation="tanh"), "activation must be"),
         (lambda: fv.nn.DecoderBlock(32, 4, method=fv.Linear(causal=False)), "must be causal"),
         (lambda: fv.nn.DecoderBlock(32, 4)(torch.zeros(1, 5, 32)), "needs a context"),
+        (lambda: fv.nn.DecoderBlock(32, 4, cross_attention=fv.nn.Attention(16, 4)), "dim=16, but the block 32"),
+        (lambda: fv.nn.SinusoidalPositions(4)(torch.ones(1, 5, 4).long()), "must hold floats"),
+        (lambda: fv.nn.SinusoidalPositions(4)(torch.ones(1, 5, 4), cache=[]), "new_cache.*not be a list"),
+        (lambda: fv.nn.Rotary(4)(torch.ones(1, 1, 5, 4).long()), "takes floats"),
+        (lambda: fv.nn.Rotary(4, frequencies=nn.Parameter(torch.ones(2))), "does not learn"),
+        (lambda: fv.nn.Rotary(4, frequencies=[1, torch.nan]), "a frequency of Rotary"),
     ],
 )
 def test_bad_arguments_are_named(build, cause):

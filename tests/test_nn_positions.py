@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -146,6 +147,39 @@ def test_a_decoder_block_keeps_its_context_through_reordering_and_rolling_back(d
     cache.roll_back(3)
     assert_close(block(x[rows, 6:], cache=cache), expected[rows, 6:])
     assert_close(block(x[:, 9:], cache=twin), expected[:, 9:])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("method", ["Window(5, 0)", "Mix(Window(5, 0), Linear(causal=True))"])
+def test_a_cache_is_copied_together_with_its_block(method, clone):
+    block, (x, context) = fv.nn.DecoderBlock(16, 2, method=fv.parse(method)), torch.randn(2, 2, 12, 16)
+    block(x[:, :9], context, cache=(cache := block.new_cache(2)))
+    for one, own in (clone((block, cache)), (block, cache)):
+        assert_close(one(x[:, 9:], cache=own), block(x, context)[:, 9:])
+
+
+@torch.no_grad()
+def test_a_compiled_block_generates_without_compiling_again():
+    torch.compiler.reset()
+    block = fv.nn.EncoderBlock(16, 2, method=fv.Window(5, 0), positions=fv.nn.Rotary(8))
+    compiled, x, cache = torch.compile(block, backend="eager"), torch.randn(2, 70, 16), block.new_cache(2)
+    steps = [compiled(step, cache=cache) for step in x[:, :2].split(1, 1)]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        steps += [compiled(step, cache=cache) for step in x[:, 2:].split(1, 1)]
+    assert_close(torch.cat(steps, 1), block(x))
+
+
+def test_a_cache_refuses_a_method_that_replaced_its_own():
+    layer = fv.nn.Attention(16, 2, method=fv.Causal())
+    cache, layer.method = layer.new_cache(2), fv.Window(1, 0)
+    with pytest.raises(ValueError, match="method was replaced"):
+        layer(X, cache=cache)
+
+
+def test_a_learned_table_takes_a_device_and_dtype():
+    weight = fv.nn.LearnedPositions(8, 4, device="meta", dtype=torch.float16).weight
+    assert (weight.is_meta, weight.dtype) == (True, torch.float16)
 
 
 def test_a_windows_cache_stops_growing():

@@ -13,7 +13,7 @@ from foveate.engine.arguments import LARGEST_HEAD, Documents, checked_packing, c
 from foveate.functional import attention
 from foveate.methods.base import Method, checked_method
 from foveate.nn import converting
-from foveate.nn.caching import Cache, Context
+from foveate.nn.caching import Cache, Context, checked_cache
 from foveate.nn.positions import check_tokens, positions_of
 from foveate.nn.relative import LearnedBias, LearnedSlopes
 from foveate.nn.rotary import Rotary
@@ -247,9 +247,7 @@ class Attention(nn.Module):
         return (x if norm is None else norm(x)).transpose(1, 2)
 
     def check_cache(self, cache: Cache, x: Tensor) -> None:
-        if not isinstance(cache, Cache):
-            raise TypeError(f"cache must come from the layer's new_cache(), not be a {type(cache).__name__}")
-        cache.check_call(self, x)
+        checked_cache(cache).check_call(self, x)
 
     def is_crossing(
         self, cache: Cache, context: Tensor | None, key_mask: Tensor | None, documents: Documents | None

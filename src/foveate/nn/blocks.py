@@ -87,17 +87,20 @@ class Block(nn.Module):
     def new_cache(self, batch: int, **options: Any) -> Cache:
         return self.self_attn.new_cache(batch, **options)
 
-    def _run(self, x: Tensor, cache: Cache | None, *steps: tuple[nn.LayerNorm, Step]) -> Tensor:
-        def run(x: Tensor) -> Tensor:
-            for norm, step in steps:
-                x = x + self._dropped(step(norm(x))) if self.norm_first else norm(x + self._dropped(step(x)))
-            return x
-
+    def _run(self, layers: Callable[..., Tensor], cache: Cache | None, x: Tensor, *rest: Any) -> Tensor:
+        """`layers(x, *rest)`, which must read no other tensor of the caller's."""
         check_tokens("x", x, self.self_attn.dim)
         # Running a step again would add its tokens to the cache twice.
-        if self.checkpoint and cache is None and torch.is_grad_enabled():
-            return checkpoint(run, x, use_reentrant=False)
-        return run(x)
+        if not self.checkpoint or cache is not None or not torch.is_grad_enabled():
+            return layers(x, *rest)
+        # A loader may refill its masks before the backward pass reads them again. Autograd guards the larger inputs.
+        kept = [one.clone() if isinstance(one, Tensor) and one.ndim == 2 else one for one in rest]
+        return checkpoint(layers, x, *kept, use_reentrant=False)
+
+    def _residual(self, x: Tensor, norm: nn.LayerNorm, step: Callable[..., Tensor], *rest: Any) -> Tensor:
+        if self.norm_first:
+            return x + self._dropped(step(norm(x), *rest))
+        return norm(x + self._dropped(step(x, *rest)))
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return self.linear2(self._dropped(self.activation(self.linear1(x))))
@@ -114,10 +117,11 @@ class EncoderBlock(Block):
     def forward(
         self, x: Tensor, key_mask: Tensor | None = None, documents: Tensor | None = None, cache: Cache | None = None
     ) -> Tensor:
-        def attend(x: Tensor) -> Tensor:
-            return self.self_attn(x, None, key_mask, documents, cache)
+        def layers(x: Tensor, *packing: Tensor | None) -> Tensor:
+            x = self._residual(x, self.norm1, self.self_attn, None, *packing, cache)
+            return self._residual(x, self.norm2, self._feed_forward)
 
-        return self._run(x, cache, (self.norm1, attend), (self.norm2, self._feed_forward))
+        return self._run(layers, cache, x, key_mask, documents)
 
 
 class DecoderBlock(Block):
@@ -149,6 +153,8 @@ class DecoderBlock(Block):
             cross_attention = Attention(dim, heads, context_dim=context_dim, dropout=self.self_attn.dropout, **shared)
         elif context_dim is not None:
             raise ValueError("a ready cross_attention layer takes no context_dim")
+        elif cross_attention.dim != dim:
+            raise ValueError(f"the cross_attention layer has dim={cross_attention.dim}, but the block {dim}")
         self.multihead_attn = cross_attention.to(options.get("device"), options.get("dtype"))
         self.norm3 = copy.deepcopy(self.norm1)
 
@@ -170,21 +176,21 @@ class DecoderBlock(Block):
         """A cache keeps `context` and `context_mask`, so only the first step needs them."""
         if (documents is None) != (context_documents is None):
             raise ValueError("documents are matched in order with context_documents, so give both or neither")
-        pair = None if documents is None or context_documents is None else (documents, context_documents)
         if cache is not None:
             self.self_attn.check_cache(cache, x)
         cross = None if cache is None else cache.cross
         # A bad context is refused before the self-attention stores anything, and a good one is stored after it.
         if cross is not None:
             self.multihead_attn.check_cache(cross, x)
-            self.multihead_attn.is_crossing(cross, context, context_mask, pair)
+            self.multihead_attn.is_crossing(cross, context, context_mask, documents)
         if context is None and (cross is None or cross.context is None):
             raise ValueError("a DecoderBlock needs a context: with none, use an EncoderBlock with a causal method")
 
-        def attend(x: Tensor) -> Tensor:
-            return self.self_attn(x, None, key_mask, documents, cache)
+        def layers(x: Tensor, context: Tensor | None, *packing: Tensor | None) -> Tensor:
+            key_mask, context_mask, documents, context_documents = packing
+            pair = None if documents is None else (documents, context_documents)
+            x = self._residual(x, self.norm1, self.self_attn, None, key_mask, documents, cache)
+            x = self._residual(x, self.norm2, self.multihead_attn, context, context_mask, pair, cross)
+            return self._residual(x, self.norm3, self._feed_forward)
 
-        def consult(x: Tensor) -> Tensor:
-            return self.multihead_attn(x, context, context_mask, pair, cross)
-
-        return self._run(x, cache, (self.norm1, attend), (self.norm2, consult), (self.norm3, self._feed_forward))
+        return self._run(layers, cache, x, context, key_mask, context_mask, documents, context_documents)

@@ -1,6 +1,6 @@
 """What one layer keeps between the steps of a batch."""
 
-import weakref
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from foveate.cache import PagedCache
 from foveate.cache.step import sent
-from foveate.methods import Method
+from foveate.methods.base import Method, outside_graphs
 from foveate.nn.scores import Scored, ScoredDecoder
 from foveate.patterns import Full, Pattern
 from foveate.patterns.base import whole_number
 from foveate.planning import Packing
 
 LARGEST_BATCH = 2**20
+UNCOMPILED = "a cache keeps its books in Python, and they change at every step"
 
 
 class Context(NamedTuple):
@@ -26,13 +27,24 @@ class Context(NamedTuple):
     key_mask: Tensor | None
 
 
+class Owner(NamedTuple):
+    """What a cache was made for."""
+
+    layer: nn.Module
+    method: Pattern | Method
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Owner":
+        """A cache's copy serves the same layer, unless that is being copied too."""
+        return Owner(*copy.deepcopy(tuple(self), memo)) if id(self.layer) in memo else self
+
+
 class Cache:
     """Made by a layer's or block's `new_cache`. Row `n` of every call continues sequence `n`."""
 
     def __init__(self, layer: nn.Module, method: Pattern | Method, batch: int, **options: Any) -> None:
         if whole_number(batch, "a cache's batch", 1) > LARGEST_BATCH:
             raise ValueError(f"a cache's batch may be {LARGEST_BATCH:,}, not {batch:,}")
-        self._layer, self._is_causal = weakref.ref(layer), is_causal(method)
+        self._owner, self._is_causal = Owner(layer, method), is_causal(method)
         decoder = ScoredDecoder(method) if self._is_causal and isinstance(method, Scored) else method
         self._pages = PagedCache(decoder if self._is_causal else None, **options)
         self._sequences = [self._pages.add() for _ in range(batch)]
@@ -73,14 +85,19 @@ class Cache:
             self.cross.reorder(chosen)
 
     def check_call(self, layer: nn.Module, x: Tensor) -> None:
-        if self._layer() is not layer:
+        if self._owner.layer is not layer:
             raise ValueError("this cache belongs to another layer: each needs its own, from its new_cache()")
+        if self._owner.method is not layer.method:
+            raise ValueError("the layer's method was replaced after this cache was made: call new_cache() again")
         self._check_batch(x)
 
     def positions(self, q: Tensor, packing: Packing) -> Tensor:
         """Of the next tokens."""
         self._check_step(q, packing)
-        mask, lengths = packing.key_mask, self.lengths
+        return outside_graphs(self._positions, UNCOMPILED)(q, packing.key_mask)
+
+    def _positions(self, q: Tensor, mask: Tensor | None) -> Tensor:
+        lengths = self.lengths
         if mask is None and min(lengths) == max(lengths):
             return torch.arange(lengths[0], lengths[0] + q.shape[2], device=q.device)[None]
         offsets = torch.arange(q.shape[2], device=q.device) if mask is None else mask.cumsum(1) - 1
@@ -90,7 +107,10 @@ class Cache:
         self._check_step(q, packing)
         if not self._is_causal:
             raise ValueError("self-attention with a cache must be causal: give the layer a method such as fv.Causal()")
-        self._pages.extend(self._sequences, q.shape[2] if packing.key_mask is None else packing.key_mask)
+        return outside_graphs(self._attend, UNCOMPILED)(q, k, v, packing.key_mask, options)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+        self._pages.extend(self._sequences, q.shape[2] if mask is None else mask)
         return self._pages.attend(q, k, v, **options)
 
     def _check_step(self, q: Tensor, packing: Packing) -> None:
@@ -101,6 +121,12 @@ class Cache:
     def _check_batch(self, x: Tensor) -> None:
         if len(x) != len(self._sequences):
             raise ValueError(f"the cache has {len(self._sequences)} sequences, but the batch has {len(x)}")
+
+
+def checked_cache(cache: object) -> Cache:
+    if not isinstance(cache, Cache):
+        raise TypeError(f"cache must come from a layer's new_cache(), not be a {type(cache).__name__}")
+    return cache
 
 
 def is_causal(method: Pattern | Method) -> bool:

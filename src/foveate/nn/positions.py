@@ -7,7 +7,7 @@ from foveate import distributed
 from foveate.distributed.ring import Group
 from foveate.engine.arguments import LONGEST, Documents, checked_packing
 from foveate.methods.base import weights_shape
-from foveate.nn.caching import Cache
+from foveate.nn.caching import Cache, checked_cache
 from foveate.nn.rotary import angles, geometric
 from foveate.patterns.base import whole_number
 from foveate.planning import Shape
@@ -25,7 +25,7 @@ def positions_of(
         return positions, positions
     packing, shape = checked_packing(q, k, key_mask, documents), Shape(q.shape[0], 1, q.shape[2], k.shape[2])
     if cache is not None:
-        positions = cache.positions(q, packing)
+        positions = checked_cache(cache).positions(q, packing)
         return positions, positions
     numbering = number(packing, shape, q.device, positional=False)
     return numbering.queries.position, numbering.keys.position
@@ -36,6 +36,8 @@ def check_tokens(name: str, x: object, dim: int) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.ndim != 3 or x.shape[2] != dim:
         raise ValueError(f"{name} must be (batch, length, {dim}), not {tuple(x.shape)}")
+    if not x.is_floating_point():
+        raise TypeError(f"{name} must hold floats, not {x.dtype}")
 
 
 def checked_rows(
@@ -88,12 +90,20 @@ class SinusoidalPositions(AbsolutePositions):
 class LearnedPositions(AbsolutePositions):
     """A learned vector for each of the first `max_length` positions of a document."""
 
-    def __init__(self, max_length: int, dim: int, *, group: Group = None) -> None:
+    def __init__(
+        self,
+        max_length: int,
+        dim: int,
+        *,
+        group: Group = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         self.group = group
         self.max_length = whole_number(max_length, "LearnedPositions' max_length", 1)
         self.dim = whole_number(dim, "LearnedPositions' dim", 1)
-        self.weight = nn.Parameter(torch.empty(weights_shape(self, max_length, dim)))
+        self.weight = nn.Parameter(torch.empty(weights_shape(self, max_length, dim), device=device, dtype=dtype))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -48,7 +48,12 @@ class Rotary(nn.Module):
     ) -> None:
         super().__init__()
         self.size, self.interleaved = size, interleaved
-        own = geometric(size, base, "Rotary") if frequencies is None else [float(x) for x in frequencies]
+        if isinstance(frequencies, Tensor):
+            if frequencies.requires_grad:
+                raise ValueError("Rotary does not learn its frequencies: detach them")
+            frequencies = frequencies.tolist()
+        given = geometric(size, base, "Rotary") if frequencies is None else frequencies
+        own = [checked_number("a frequency of Rotary", float(x)) for x in given]
         if 2 * len(own) != size:
             raise ValueError(f"Rotary needs a frequency for each pair of its {size} features, not {len(own)}")
         # Numbers and not a buffer, which `model.half()` would round.
@@ -59,6 +64,8 @@ class Rotary(nn.Module):
         """Turn `(batch, heads, length, head size)` at `(batch or 1, length)` positions, by default from 0."""
         if x.ndim != 4 or x.shape[3] < self.size:
             raise ValueError(f"Rotary takes (batch, heads, length, {self.size} or more), not {tuple(x.shape)}")
+        if not x.is_floating_point():
+            raise TypeError(f"Rotary takes floats, not {x.dtype}")
         positions = torch.arange(x.shape[2], device=x.device)[None] if positions is None else positions
         if positions.shape not in ((1, x.shape[2]), (x.shape[0], x.shape[2])):
             raise ValueError(f"positions must be (batch or 1, {x.shape[2]}), not {tuple(positions.shape)}")
