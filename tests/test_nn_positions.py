@@ -170,6 +170,19 @@ def test_a_compiled_block_generates_without_compiling_again():
     assert_close(torch.cat(steps, 1), block(x))
 
 
+@torch.no_grad()
+def test_beams_move_their_context_only_when_it_differs():
+    layer, (x, context) = fv.nn.Attention(16, 2), torch.randn(2, 3, 5, 16)
+    cache = layer.new_cache(3)
+    for _ in range(2):
+        layer(x, held := context, cache=cache)
+        for rows, moves in [([0, 0, 2], True), ([1, 0, 2], False), ([2, 0, 1], True), ([0, 2, 2], False)]:
+            before, held = cache.context, held[rows]
+            cache.reorder(rows)
+            assert (cache.context is not before) == moves
+            assert_close(layer(x, cache=cache), layer(x, held))
+
+
 def test_a_cache_refuses_a_method_that_replaced_its_own():
     layer = fv.nn.Attention(16, 2, method=fv.Causal())
     cache, layer.method = layer.new_cache(2), fv.Window(1, 0)
@@ -215,6 +228,7 @@ X = torch.zeros(2, 3, 16)
         (lambda block, cache: copy.deepcopy(block)(X, cache=cache), "another layer"),
         (lambda block, cache: block(X, cache=fv.PagedCache()), "new_cache"),
         (lambda block, cache: block(X, X[:1], cache=cache), "2 sequences, but the batch has 1"),
+        (lambda block, cache: block(X, X.double(), cache=cache), "dtype"),
         (lambda block, cache: block(X, X, torch.ones(2, 6), cache=cache), "key_mask must be"),
         (lambda block, cache: block(X, context_mask=torch.ones(2, 3), cache=cache), "only with another context"),
         (lambda block, cache: block.train()(X, cache=cache), "eval"),
@@ -231,7 +245,7 @@ def test_a_misused_cache_says_so_and_loses_nothing(misuse, cause):
         torch.randn(2, 3, 16),
     )
     block(x[:, :3], context, cache=(cache := block.new_cache(2)))
-    with pytest.raises((TypeError, ValueError), match=cause):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=cause):
         misuse(block, cache)
     assert_close(block.eval()(x[:, 3:], cache=cache), block(x, context)[:, 3:])
 

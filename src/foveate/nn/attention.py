@@ -171,7 +171,7 @@ class Attention(nn.Module):
         if cache is not None and self.is_crossing(cache, context, key_mask, documents):
             if context is not None:
                 mask = None if key_mask is None else key_mask != 0  # a copy
-                cache.context = Context(*self._keys_and_values(context), mask)
+                cache.keep(Context(*self._keys_and_values(context), mask))
             assert cache.context is not None
             (k, v, key_mask), cache = cache.context, None
         else:
@@ -266,6 +266,7 @@ class Attention(nn.Module):
         if context is not None:
             check_tokens("the context", context, self.context_dim)
             cache.check_call(self, context)
+            self.k_proj(context[:, :1])  # only the projection knows which dtypes and devices it takes
             checked_packing(context.unsqueeze(1), context.unsqueeze(1), key_mask, None)
         elif key_mask is not None:
             raise ValueError("the cache has kept the context's key_mask: pass another only with another context")

@@ -35,7 +35,7 @@ class Owner(NamedTuple):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Owner":
         """A cache's copy serves the same layer, unless that is being copied too."""
-        return Owner(*copy.deepcopy(tuple(self), memo)) if id(self.layer) in memo else self
+        return Owner._make(copy.deepcopy(tuple(self), memo)) if id(self.layer) in memo else self
 
 
 class Cache:
@@ -49,6 +49,7 @@ class Cache:
         self._pages = PagedCache(decoder if self._is_causal else None, **options)
         self._sequences = [self._pages.add() for _ in range(batch)]
         self.context: Context | None = None
+        self._sources: list[int] = []  # for each row of the context, the row that it was given as
         self.cross: Cache | None = None  # of a decoder block's second layer
 
     @property
@@ -79,10 +80,14 @@ class Cache:
         earlier, self._sequences = self._sequences, [self._pages.fork(self._sequences[row]) for row in chosen]
         for sequence in earlier:
             self._pages.free(sequence)
-        if self.context is not None:
-            self.context = Context._make(x if x is None else x[chosen] for x in self.context)
+        # Beams soon descend from one row, and from then on their contexts need no moving.
+        if self.context is not None and (sources := [self._sources[row] for row in chosen]) != self._sources:
+            self.context, self._sources = Context._make(x if x is None else x[chosen] for x in self.context), sources
         if self.cross is not None:
             self.cross.reorder(chosen)
+
+    def keep(self, context: Context) -> None:
+        self.context, self._sources = context, list(range(len(self._sequences)))
 
     def check_call(self, layer: nn.Module, x: Tensor) -> None:
         if self._owner.layer is not layer:
