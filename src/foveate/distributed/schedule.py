@@ -1,5 +1,6 @@
 """What a rank sends and computes, round by round. The ranks work it out together, and keep it for the next call."""
 
+import math
 from collections import deque
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -25,6 +26,7 @@ class Block(NamedTuple):
     """Some of this rank's queries, against keys from one rank."""
 
     source: int
+    part: int  # 1 for the second half of what that rank sends
     rows: Rows
     plan: Plan | None  # None with no queries
     slots: Tensor  # (1, keys)
@@ -39,6 +41,14 @@ class Round(NamedTuple):
 class Schedule(NamedTuple):
     own: Block
     rounds: list[Round]
+
+
+class _Step(NamedTuple):
+    """Each rank sends one of so many equal parts of what it has for the rank that is `distance` further on."""
+
+    distance: int
+    part: int
+    parts: int
 
 
 class _Entry(NamedTuple):
@@ -88,25 +98,31 @@ class Scheduler:
         counts = ring.gather(wanted.sum(1)).fill_diagonal_(0).cpu()
         sent, received = counts[rank].tolist(), counts[:, rank].tolist()
 
-        rows = {peer: _rows(wanted[peer]) for peer, count in enumerate(sent) if count}
+        rows = {peer: wanted[peer].nonzero()[:, 0] for peer, count in enumerate(sent) if count}
         table = torch.stack(places)
         keys = {peer: table.new_empty(*table.shape[:2], count) for peer, count in enumerate(received) if count}
-        sends = [(peer, [table[..., x].contiguous()]) for peer, x in rows.items()]
+        sends = [(peer, [table.index_select(2, x)]) for peer, x in rows.items()]
         ring.start(sends, [(peer, [x]) for peer, x in keys.items()]).wait()
 
-        def block(source: int) -> Block:
-            askers = _rows(needs.askers(layout.chunks(source)))
-            return self._block(source, askers, places.at(askers), Places(*keys[source]), shape)
+        def round_of(steps: list[_Step]) -> Round:
+            round = Round([], [])
+            for distance, part, parts in steps:
+                target, source = (rank + distance) % ring.size, (rank - distance) % ring.size
+                if sent[target] > part:
+                    piece = rows[target].tensor_split(parts)[part]
+                    round.sends.append((target, _rows(piece), len(piece)))
+                if received[source] > part:
+                    askers = _rows(needs.askers(layout.chunks(source)).nonzero()[:, 0])
+                    theirs = Places(*keys[source].tensor_split(parts, 2)[part].contiguous())
+                    round.blocks.append(self._block(source, part, askers, places.at(askers), theirs, shape))
+            return round
 
         with ring.agreeing() as statement:
-            statement.length, rounds = self.q.shape[2], []
-            for steps in _rounds(counts, layout.lengths[0]):
-                targets, sources = ([(rank + sign * step) % ring.size for step in steps] for sign in (1, -1))
-                blocks = [block(source) for source in sources if source in keys]
-                rounds.append(Round([(peer, rows[peer], sent[peer]) for peer in targets if peer in rows], blocks))
-            return Schedule(self._block(rank, slice(None), places, places, shape), rounds)
+            statement.length = self.q.shape[2]
+            own = self._block(rank, 0, slice(None), places, places, shape)
+            return Schedule(own, list(map(round_of, _rounds(counts, layout.sizes[0]))))
 
-    def _block(self, source: int, rows: Rows, queries: Places, keys: Places, shape: Shape) -> Block:
+    def _block(self, source: int, part: int, rows: Rows, queries: Places, keys: Places, shape: Shape) -> Block:
         plan, pattern, is_padded = None, self.pattern, self.packing.key_mask is not None
         if queries.slot.numel():
             voids = is_padded and any(leaf.positional for leaf in pattern.leaves())
@@ -115,25 +131,26 @@ class Scheduler:
             numbering = Numbering(queries.tokens, keys.tokens, keys.count, *within, *real, whole=shape.kv_len)
             own_shape = shape._replace(q_len=queries.slot.shape[1], kv_len=keys.slot.shape[1])
             plan = Plan(own_shape, *make_passes(pattern, numbering, shape, self.transposed))
-        return Block(source, rows, plan, keys.slot[:1].clone(), keys.position.clone())
+        return Block(source, part, rows, plan, keys.slot[:1].clone(), keys.position.clone())
 
 
-def _rounds(counts: Tensor, most: int) -> list[list[int]]:
-    """In step `s`, each rank sends to the one `s` further on. Steps share a round while no rank moves over a shard."""
-    rounds: list[list[int]] = []
+def _rounds(counts: Tensor, most: int) -> list[list[_Step]]:
+    """No rank sends or receives more than `most` rows in a round, which bounds its buffers."""
+    rounds: list[list[_Step]] = []
     load = most
-    for step in range(1, len(counts)):
-        if largest := int(counts.roll(-step, 1).diagonal().max()):
-            if load + largest > most:
+    for distance in range(1, len(counts)):
+        largest = int(counts.roll(-distance, 1).diagonal().max())
+        for part in range(parts := math.ceil(largest / most)):
+            size = math.ceil(largest / parts)
+            if load + size > most:
                 rounds.append([])
                 load = 0
-            rounds[-1].append(step)
-            load += largest
+            rounds[-1].append(_Step(distance, part, parts))
+            load += size
     return rounds
 
 
-def _rows(chosen: Tensor) -> Rows:
+def _rows(indices: Tensor) -> Rows:
     """A slice where that is possible, since it needs no copy."""
-    rows = chosen.nonzero()[:, 0]
-    first, last = rows[[0, -1]].tolist()
-    return slice(first, last + 1) if last + 1 - first == len(rows) else rows
+    first, last = indices[[0, -1]].tolist()
+    return slice(first, last + 1) if last + 1 - first == len(indices) else indices

@@ -26,7 +26,7 @@ class Job(NamedTuple):
             scoring = scoring._replace(sink_logits=None)
         if scoring.seed is not None:
             # Dropout hashes indices within the block, and ranks may have drawn the same seed.
-            salt = (self.ring.rank * self.ring.size + block.source) * 0x9E3779B1 % 2**31
+            salt = ((self.ring.rank * self.ring.size + block.source) * 2 + block.part) * 0x9E3779B1 % 2**31
             scoring = scoring._replace(seed=scoring.seed ^ salt)
         if scoring.bias is not None:
             values, query_codes, key_codes = scoring.bias
