@@ -1,5 +1,6 @@
 """Text models from a hub name or a folder. No code that comes with a checkpoint is ever run."""
 
+import copy
 import logging
 import re
 from collections.abc import Iterator
@@ -10,12 +11,13 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.logging import set_tqdm_hook
 
 from foveate.hf.calls import check_causal
 from foveate.hf.heads import SplitModel
-from foveate.hf.layers import check_switchable, is_causal, self_attention_layers
+from foveate.hf.layers import check_switchable, is_causal, parts, self_attention_layers
 from foveate.methods import Method
 from foveate.patterns import Pattern
 
@@ -32,19 +34,12 @@ class Checkpoint:
     outline: PreTrainedModel  # the model with no weights, on the meta device
     causal: bool
     architectures: list[str]  # the classes that it was saved from, if its config says
+    reads_marks: bool = False  # whether a special token that a text spells out is that token, or stays text
 
     @classmethod
     def find(cls, name: str) -> "Checkpoint":
+        outline, causal, architectures = outline_of(name)
         with _reading(name):
-            config = _config(name)
-            builder, causal = _kind(config)
-            # Read here, since the outline may be built from only the text part of the config.
-            architectures = config.architectures or []
-            with torch.device("meta"):
-                outline = builder.from_config(config, attn_implementation="eager", trust_remote_code=False)
-            if outline.main_input_name != "input_ids":
-                raise ValueError(f"{config.model_type} is not a text model")
-            check_switchable(outline)
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, truncation_side="right", trust_remote_code=False
             )
@@ -52,6 +47,19 @@ class Checkpoint:
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise ValueError("it has no tokenizer files")
         return cls(name, tokenizer, outline, causal, architectures)
+
+    @classmethod
+    def of(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> "Checkpoint":
+        """For a model that is already loaded, which is its own outline."""
+        outline = parts(model)[0]
+        _, causal = _kind(outline.config)
+        _check_reads_text(outline)
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            raise TypeError(f"a loaded model needs its transformers tokenizer, not {type(tokenizer).__name__}")
+        # A tokenizer keeps the settings of its last call.
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.truncation_side = "right"
+        return cls(outline.name_or_path or type(outline).__name__, tokenizer, outline, causal, [])
 
     @property
     def most_tokens(self) -> int | None:
@@ -63,11 +71,21 @@ class Checkpoint:
         return getattr(self.outline.config.get_text_config(), "max_position_embeddings", None)
 
     def encode(self, text: str, most: int) -> list[int]:
-        """The first tokens of `text`, between the model's own marks. A mark that the text spells out stays text."""
-        ids = self.tokenizer(text, truncation=True, max_length=most, split_special_tokens=True)["input_ids"]
+        """The first tokens of `text`, between the model's own marks."""
+        ids = self._encoded(text, most)["input_ids"]
         if max(ids, default=0) >= (known := self.outline.config.get_text_config().vocab_size):
             raise ValueError(f"the tokenizer of {self.name!r} gives token {max(ids):,}, but the model knows {known:,}")
         return ids
+
+    def labels(self, text: str, most: int) -> list[str]:
+        """The characters of each of those tokens. Tokens that share a character's bytes each get all of it."""
+        encoded = self._encoded(text, most, return_offsets_mapping=getattr(self.tokenizer, "is_fast", False))
+        spans = encoded.get("offset_mapping") or [(0, 0)] * most
+        return [text[slice(*span)] or str(self.tokenizer.decode([x])) for x, span in zip(encoded["input_ids"], spans)]
+
+    def _encoded(self, text: str, most: int, **options: Any) -> Any:
+        splits = not self.reads_marks
+        return self.tokenizer(text, truncation=True, max_length=most, split_special_tokens=splits, **options)
 
     def check(self, method: Pattern | Method) -> None:
         """Refuse a method that is not causal, if the model is."""
@@ -99,6 +117,27 @@ class Checkpoint:
     def _saved_with_head(self) -> bool:
         built = type(self.outline).__name__
         return any(name == built or _PREDICTS_TOKENS.search(name) for name in self.architectures or [built])
+
+
+def _check_reads_text(model: PreTrainedModel) -> None:
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"{model.config.model_type} is not a text model")
+    check_switchable(model)
+
+
+def outline_of(name: str) -> tuple[PreTrainedModel, bool, list[str]]:
+    """From its config alone: the model on the meta device, whether it is causal, and its architectures."""
+    with _reading(name):
+        config = _config(name)
+        builder, causal = _kind(config)
+        # Read here, since the outline may be built from only the text part of the config.
+        architectures = config.architectures or []
+        with torch.device("meta"):
+            outline = builder.from_config(config, attn_implementation="eager", trust_remote_code=False)
+        if outline.main_input_name != "input_ids":
+            raise ValueError(f"{config.model_type} is not a text model")
+        check_switchable(outline)
+    return outline, causal, architectures
 
 
 def _config(name: str) -> PreTrainedConfig:
