@@ -1,7 +1,12 @@
 import os
+import tempfile
 
 import pytest
 import torch
+
+# No test, nor any process that one starts, reads or writes the user's calibration.
+_cache = tempfile.TemporaryDirectory()
+os.environ["FOVEATE_CACHE_DIR"] = _cache.name
 
 # Each worker of pytest-xdist has a core of its own.
 if "PYTEST_XDIST_WORKER" in os.environ:

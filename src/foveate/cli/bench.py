@@ -19,7 +19,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="Rows of the ladder, decode-long, decode-batch, decode-window, small-calls, planning or growth. "
-            "By default, all of them."
+            "With --calibrate, the beginnings of settings' names. By default, all of them."
         ),
     ] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")] = None,
@@ -29,21 +29,47 @@ def bench(
     ] = None,
     backward: Annotated[bool, typer.Option(help="Also time forward and backward together.")] = True,
     peers: Annotated[bool, typer.Option(help="Time the peers too, which takes most of the run.")] = True,
+    calibrate: Annotated[
+        bool, typer.Option("--calibrate", help="Find this device's fastest settings, and keep them for later calls.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the tables.")] = False,
 ) -> None:
     """Time foveate beside FlexAttention, SDPA, FlashAttention and flash-linear-attention."""
     from foveate.analysis import bench as ladder
+    from foveate.analysis.bench import calibrating
 
+    if calibrate and (tokens is not None or random_shapes is not None or not backward or not peers):
+        raise ValueError("--calibrate times calls of its own, and takes no option but --device and --json")
     with printing.progress() as progress:
-        options = {"length": tokens, "random_shapes": random_shapes, "backward": backward, "peers": peers}
-        report = ladder.bench(rows or (), device=device, progress=progress, **options)  # type: ignore[arg-type]
+        if calibrate:
+            report = calibrating.calibrate(rows or (), device=device, progress=progress)
+        else:
+            options = {"length": tokens, "random_shapes": random_shapes, "backward": backward, "peers": peers}
+            report = ladder.bench(rows or (), device=device, progress=progress, **options)  # type: ignore[arg-type]
     if as_json:
         printing.print_json(report)
         return
     console = printing.console()
-    console.print(f"{labels.machine(report['environment'])}, {report['dtype']}")
-    for part in (*_ladder(report), *_decoding(report), *_extremes(report)):
+    console.print(labels.machine(report["environment"]) + ("" if calibrate else f", {report['dtype']}"))
+    for part in _calibration(report) if calibrate else (*_ladder(report), *_decoding(report), *_extremes(report)):
         console.print(part)
+
+
+def _calibration(report: dict[str, Any]) -> Iterator[Table | str]:
+    table, rows = printing.table("setting", "built-in", "before", "now", "speed-up"), report["settings"]
+    for row in rows:
+        gain = "" if row["value"] == row["built_in"] else f"{row['speedup']:.2f}×"
+        table.add_row(row["setting"], *(_value(row[column]) for column in ("built_in", "before", "value")), gain)
+    yield table
+    for row in rows:
+        for dropped in row["dropped"]:
+            yield f"{row['setting']} cannot be {_value(dropped['value'])}: {dropped['problem']}"
+    changed = sum(row["value"] != row["before"] for row in rows)
+    yield f"{changed} of {len(rows)} changed. Saved in {labels.one_line(report['path'])}"
+
+
+def _value(value: object) -> str:
+    return "never" if value is None else str(value).lower()
 
 
 def _ladder(report: dict[str, Any]) -> Iterator[Table | str]:

@@ -5,9 +5,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from foveate.kernels import Scoring
-from foveate.kernels.cpu import onednn
+from foveate.kernels.calibration import HEADS, setting
+from foveate.kernels.cpu import fused, onednn
 from foveate.patterns import Causal, Full, Pattern
 from foveate.planning import Packing
+
+# The length from which our tiles beat SDPA, if any. On a CPU it multiplies with MKL, so they do where oneDNN is faster.
+TILES_FROM = {"cpu": 512 if onednn.SUITS_PROCESSOR else None, "cuda": None}
 
 
 def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, scoring: Scoring) -> bool:
@@ -34,6 +38,7 @@ def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, 
         and max(q.shape[:2]) < 2**16
         and torch.cuda.get_device_capability(q.device)[0] >= 8
         and not torch.are_deterministic_algorithms_enabled()
+        and not _is_outrun(q, kv_len)
     )
 
 
@@ -57,10 +62,14 @@ def _takes_as_mask(bias: Tensor, q: Tensor, kv_len: int) -> bool:
 
 
 def _is_outrun(q: Tensor, kv_len: int) -> bool:
-    """SDPA multiplies with MKL. Where oneDNN is faster, so are our tiles, once a call is large enough to fill them."""
-    batch, heads, q_len, size = q.shape
-    is_large = min(q_len, kv_len) >= 256 and size >= 32 and batch * heads * q_len * kv_len >= 2**21
-    return onednn.SUITS_PROCESSOR and q.dtype != torch.float64 and is_large
+    """Whether a call is large enough for our tiles to win, and like those on which that was measured."""
+    (batch, heads, q_len, size), device = q.shape, q.device
+    length = setting(device, "tiles-from", TILES_FROM[device.type])
+    if length is None or min(q_len, kv_len) < length // 2 or batch * heads * q_len * kv_len < HEADS * length**2:
+        return False
+    if q.is_cuda:
+        return size == 64 or size == 128
+    return size >= 32 and q.dtype != torch.float64 and not fused.has_matrix_unit(q.dtype)
 
 
 def _flash_is_enabled() -> bool:

@@ -9,8 +9,10 @@ import math
 import torch
 from torch import Tensor
 
+from foveate.kernels.calibration import setting
 from foveate.kernels.cpu import fused, onednn, picked, products
 from foveate.kernels.cpu.biases import TileBias, tile_bias
+from foveate.kernels.cpu.cutting import READ_COST
 from foveate.kernels.cpu.schedule import ONLY_SLIGHT, TALL, Schedule, Style
 from foveate.kernels.cpu.steps import Step
 from foveate.kernels.cpu.whole import Whole
@@ -29,7 +31,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tu
         out, lse = empty_like(q, v.shape[3], dtype), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
         if not one.widths.all():
             out.zero_()
-        for step in picked.steps(one, q.shape[1] // k.shape[1], _pairs(), dtype):
+        for step in picked.steps(one, q.shape[1] // k.shape[1], _pairs(q.device), dtype):
             _attend(q, k, v, out, lse.unsqueeze(-1), step, scoring, bias)
     elif can_fuse and (whole := Whole.of(plan, dtype)):
         out, lse = (whole if bias is None else whole.biased(bias, plan.shape)).attend(q, k, v, scoring.scale)
@@ -110,8 +112,8 @@ def _attend(
     rows.write(lse, heads, part_lse)
 
 
-def _pairs() -> int:
-    return min(torch.get_num_threads(), 32) * PAIRS_PER_THREAD
+def _pairs(device: torch.device) -> int:
+    return min(torch.get_num_threads(), 32) * setting(device, "step-pairs", PAIRS_PER_THREAD)
 
 
 def _schedule(plan: Plan, v: Tensor, can_fuse: bool, backward: bool) -> Schedule:
@@ -123,7 +125,8 @@ def _schedule(plan: Plan, v: Tensor, can_fuse: bool, backward: bool) -> Schedule
         fuse_from = ONLY_SLIGHT
     else:
         fuse_from = TALL
-    style = Style(v.shape[1], _pairs(), fuse_from, wide(v.dtype), v.device)
+    device = v.device
+    style = Style(v.shape[1], _pairs(device), fuse_from, wide(v.dtype), device, setting(device, "read-cost", READ_COST))
     if style not in plan.derived:
         plan.derived[style] = Schedule(plan, style)
     return plan.derived[style]

@@ -14,7 +14,9 @@ READ_COST = 12  # the pairs that could be computed in the time that it takes to 
 LONE_COST = 2**17  # likewise, to give a tile a step of its own
 
 
-def cut(start: Tensor, stop: Tensor, length: int, heads: int, group: int, for_fused: bool) -> tuple[Tensor, Tensor]:
+def cut(
+    start: Tensor, stop: Tensor, length: int, heads: int, group: int, for_fused: bool, read_cost: int
+) -> tuple[Tensor, Tensor]:
     """The first row and the height of each tile, given `(ranges, rows)` bounds of sequences that follow each other.
 
     An empty range starts at `NEVER` and stops at 0.
@@ -27,7 +29,7 @@ def cut(start: Tensor, stop: Tensor, length: int, heads: int, group: int, for_fu
     # A band's edges both advance by one column a row, a triangle has one such edge, and a box none.
     advance = ((start[:, 2] - start[:, 0]).abs() + (stop[:, 2] - stop[:, 0]).abs()).amax(0)
     slope = (advance.float() / (2 * (rows[2] - rows[0]).clamp_(min=1))).clamp_(1 / 64, 1)
-    cost = READ_COST * widths[0].float() / (1 if for_fused else group)
+    cost = read_cost * widths[0].float() / (1 if for_fused else group)
     if not are_alike:
         # The tiles of a band share steps.
         cost += LONE_COST / max(heads, 8) * ((widths.diff(dim=0).abs().amax(0) > 2) | (slope < 0.9)).float()

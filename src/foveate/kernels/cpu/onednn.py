@@ -12,16 +12,20 @@ from functools import cache
 
 import torch
 
+from foveate.kernels.calibration import HOST, setting
+
 _capabilities = torch.cpu.get_capabilities()
 # Only AMD's processors have SSE4a.
 SUITS_PROCESSOR = bool(_capabilities.get("sse4a") and _capabilities.get("avx512_bf16"))
+KEEPS_PRECISION = bool(_capabilities.get("avx512_bw") and not _capabilities.get("amx_bf16"))
 _lock = threading.Lock()
 _users = 0  # the setting is the process's, so the last thread to leave restores it
 _before = "none"
 
 
 def is_faster() -> bool:
-    return SUITS_PROCESSOR and torch._C._get_mkldnn_enabled() and _keeps_every_bit()
+    is_chosen = KEEPS_PRECISION and setting(HOST, "onednn", SUITS_PROCESSOR)
+    return is_chosen and torch._C._get_mkldnn_enabled() and _keeps_every_bit()
 
 
 @cache
@@ -35,10 +39,10 @@ def _keeps_every_bit() -> bool:
 @contextmanager
 def products() -> Iterator[None]:
     global _users, _before
-    setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with _lock:
         if _users == 0:
-            _before, setting.fp32_precision = setting.fp32_precision, "bf16"
+            _before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
         _users += 1
     try:
         yield
@@ -47,6 +51,6 @@ def products() -> Iterator[None]:
             _users -= 1
             if _users == 0:
                 # "none" inherits from a wider setting, and reads as that.
-                setting.fp32_precision = "none"
-                if setting.fp32_precision != _before:
-                    setting.fp32_precision = _before
+                matmul.fp32_precision = "none"
+                if matmul.fp32_precision != _before:
+                    matmul.fp32_precision = _before

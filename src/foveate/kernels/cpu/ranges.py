@@ -17,12 +17,12 @@ MOST_COLUMNS = 16384  # of a tile in one step
 class RangeTiles:
     head = None
 
-    def __init__(self, one: RangePass, heads: int, group: int, for_fused: bool) -> None:
+    def __init__(self, one: RangePass, heads: int, group: int, for_fused: bool, read_cost: int) -> None:
         self.one, (self.batch, ranges, _, self.length) = one, one.bounds.shape
         bounds = one.bounds.permute(1, 2, 0, 3).flatten(2)
         hidden = bounds[:, 0] >= bounds[:, 1]
         start, stop = bounds[:, 0].masked_fill(hidden, NEVER), bounds[:, 1].masked_fill(hidden, 0)
-        tops, self.heights = cut(start, stop, self.length, heads, group, for_fused)
+        tops, self.heights = cut(start, stop, self.length, heads, group, for_fused, read_cost)
         self.planes, self.tops = tops // self.length, tops % self.length
         tile_of_row = torch.repeat_interleave(self.heights).expand(ranges, -1)
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from foveate.kernels.cpu.batching import LANES, LOWEST, STEP_COST, Batch, batches
+from foveate.kernels.cpu.cutting import READ_COST
 from foveate.kernels.cpu.lists import ListTiles
 from foveate.kernels.cpu.ranges import MOST_COLUMNS, RangeTiles
 from foveate.kernels.cpu.steps import Masks, Step
@@ -29,6 +30,7 @@ class Style(NamedTuple):
     fuse_from: float  # the height of tiles from which the fused kernel beats products; infinite if it cannot serve
     dtype: torch.dtype  # of masks
     device: torch.device
+    read_cost: int = READ_COST
 
 
 class Schedule:
@@ -40,7 +42,9 @@ class Schedule:
                 # For a few queries, copying keys costs more than the products, so each range is a view of its own.
                 for bounds in one.bounds.split(1, 1) if plan.shape.q_len < LANES else [one.bounds]:
                     group, for_fused = plan.shape.heads // style.kv_heads, style.fuse_from <= TALL
-                    source = RangeTiles(one._replace(bounds=bounds), plan.shape.heads, group, for_fused)
+                    source = RangeTiles(
+                        one._replace(bounds=bounds), plan.shape.heads, group, for_fused, style.read_cost
+                    )
                     self.parts.append(_Part(source, plan, style, bool(self.parts)))
             else:
                 heads = range(one.spans.shape[1]) if one.spans.shape[1] > 1 else [None]

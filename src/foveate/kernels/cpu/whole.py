@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foveate.kernels.calibration import HEADS, HOST, setting
 from foveate.kernels.cpu import fused
 from foveate.kernels.cpu.biases import TileBias
 from foveate.kernels.cpu.steps import Masks, Step
@@ -13,7 +14,7 @@ from foveate.planning import ListedPass, Plan, RangePass, Shape
 from foveate.planning.dense import count_pairs
 
 SMALL = 160 * 160  # pairs of one head,
-SMALL_IN_ALL = 2**19  # or of all
+WHOLE_UP_TO = 256  # or as many in all as `HEADS` heads have at this length
 LARGEST_MASK = 2**21  # entries, where sequences or heads have masks of their own
 FEW_HIDDEN = 800  # keys that one query may read in vain
 
@@ -26,9 +27,10 @@ class Whole(NamedTuple):
     @staticmethod
     def of(plan: Plan, dtype: torch.dtype) -> "Whole | None":
         """None unless the call is small."""
-        if dtype not in plan.derived:
-            plan.derived[dtype] = _spell_out(plan, dtype) if _is_small(plan) else None
-        return plan.derived[dtype]
+        key = dtype, (length := setting(HOST, "whole-up-to", WHOLE_UP_TO))
+        if key not in plan.derived:
+            plan.derived[key] = _spell_out(plan, dtype) if _is_small(plan, length) else None
+        return plan.derived[key]
 
     def biased(self, bias: TileBias, shape: Shape) -> "Whole":
         heads, (rows, columns) = slice(0, shape.heads), (Lattice(shape.batch, size, 0, 0, 1) for size in shape[2:])
@@ -53,9 +55,9 @@ class Whole(NamedTuple):
         return q, k, v
 
 
-def _is_small(plan: Plan) -> bool:
+def _is_small(plan: Plan, length: int) -> bool:
     batch, heads, q_len, kv_len = plan.shape
-    if max(q_len, 32) * kv_len <= max(SMALL, SMALL_IN_ALL // max(batch * heads, 8)):
+    if max(q_len, 32) * kv_len <= max(SMALL, HEADS * length**2 // max(batch * heads, HEADS)):
         planes = (x.spans.shape[:2].numel() if isinstance(x, ListedPass) else len(x.bounds) for x in plan.passes)
         return q_len == 1 or max(planes) * q_len * kv_len <= LARGEST_MASK
     if q_len > 1:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from foveate.kernels.calibration import give_up
 from foveate.kernels.scoring import Scoring
 from foveate.kernels.tensors import empty_like
 from foveate.kernels.triton import kernels
@@ -14,7 +15,7 @@ from foveate.kernels.triton.biases import Bias, bias_of, transposed
 from foveate.kernels.triton.kernels import Statistics
 from foveate.kernels.triton.launcher import launch
 from foveate.kernels.triton.scores import score_of
-from foveate.kernels.triton.settings import tiling_for
+from foveate.kernels.triton.settings import setting_name, tiling_for
 from foveate.kernels.triton.vectors import vectors_of
 from foveate.kernels.triton.walk import Grid, route_of
 from foveate.planning import TILE, ListedPass, Pass, Plan, RangePass
@@ -86,13 +87,20 @@ def _carried(dtype: torch.dtype, plan: Plan) -> torch.dtype:
 def _run(kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], bias: Bias, *options: tuple[Any, ...]) -> None:
     q, _, v = tensors[:3]
     (batch, heads, rows, size), (_, kv_heads, columns, value_size) = q.shape, v.shape
-    group, device = heads // kv_heads, q.device
+    group, has_bias, device = heads // kv_heads, bias.head_stride is not None, q.device
     if kernel is kernels.key_value_gradient:
         heads, rows, columns = kv_heads, columns, rows
     shared = *map(vectors_of, tensors), bias, *options
     for number, one in enumerate(passes):
-        tiling = tiling_for(
-            kernel.__name__, one, size, value_size, group, bias.head_stride is not None, q.dtype, device
-        )
         arguments = *shared, Grid(batch, heads, rows, columns, number), route_of(one)
-        launch(kernel, batch * heads * -(-rows // tiling.height), arguments, tiling, device)
+        while True:
+            tiling = tiling_for(kernel.__name__, one, size, value_size, group, has_bias, q.dtype, device)
+            try:
+                launch(kernel, batch * heads * -(-rows // tiling.height), arguments, tiling, device)
+                break
+            except Exception as error:
+                # A kernel that does not compile or fit has written nothing.
+                is_short, largest = not isinstance(one, RangePass), max(size, value_size)
+                name = setting_name(kernel.__name__, is_short, largest, has_bias, q.dtype, tiling.tf32)
+                if not give_up(device, name, error):
+                    raise

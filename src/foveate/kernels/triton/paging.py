@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate.kernels import paging
+from foveate.kernels.calibration import setting
 from foveate.kernels.paging import Pages, Visits
 from foveate.kernels.scoring import Scoring
 from foveate.kernels.tensors import empty_like
@@ -69,7 +70,7 @@ def decode(q: Tensor, pool: Pages, visits: Visits, scoring: Scoring) -> tuple[Te
     (_, page_heads, count), group, device = visits.pages.shape, heads // kv_heads, q.device
     tiling = _tiling(group, q_len, size, value_size, q.dtype, pool.keys.dtype, uses_tf32(q.dtype))
     tiles = batch * kv_heads * -(-group * q_len // tiling.height)
-    splits = max(1, min(PROGRAMS // max(tiles, 1), count // FEWEST_VISITS))
+    splits = max(1, min(setting(device, "decode-programs", PROGRAMS) // max(tiles, 1), count // FEWEST_VISITS))
     lists = visits.words.new_empty(tiles * splits, -(-count // splits), 3)
     work = Work(visits.pages, visits.words, lists, capacity, kv_heads, page_heads, visits.words.shape[1], count)
     outputs = q.new_empty(batch, heads, q_len, splits, tiling.features + 4, dtype=torch.float32)

@@ -1,6 +1,6 @@
-"""Launch settings, from a table: nothing is searched for on a first call.
+"""Launch settings, from a table or from the device's calibration: nothing is searched for on a first call.
 
-They were chosen from the compiled code, and have not been timed. Up to head size 64, where tensor cores have time to
+The table was chosen from the compiled code, and has not been timed. Up to head size 64, where tensor cores have time to
 spare, tiles are small: they waste least on narrow patterns, and several run at once on a multiprocessor.
 """
 
@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from foveate.planning import TILE, ListedPass, Pass, PickedPass
+from foveate.kernels.calibration import KERNELS, setting
+from foveate.planning import TILE, ListedPass, Pass, RangePass
+
+Choice = tuple[int, int, int, int]
 
 
 class Tiling(NamedTuple):
@@ -29,9 +32,8 @@ class Tiling(NamedTuple):
     tf32: bool
 
 
-# The largest head size of a row, then (height, width, warps, stages) for each of these kernels. The first row that fits
+# The largest head size of a row, then (height, width, warps, stages) for each of the `KERNELS`. The first row that fits
 # counts; a listed or picked pass fits no tile taller than its own.
-_KERNELS = "forward", "query_gradient", "key_value_gradient"
 _HOPPER = [
     (64, [(64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)]),
     (128, [(128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)]),
@@ -57,10 +59,30 @@ def tiling_for(
     device: torch.device,
 ) -> Tiling:  # fmt: skip
     listed, gathers = isinstance(one, ListedPass), one.columns is not None
-    tf32, hopper = uses_tf32(dtype), is_hopper(device)
+    is_short, largest, tf32 = not isinstance(one, RangePass), max(size, value_size), uses_tf32(dtype)
+    name, hopper = setting_name(kernel, is_short, largest, has_bias, dtype, tf32), is_hopper(device)
+    choice = (name and setting(device, name)) or built_in(kernel, is_short, largest, has_bias, dtype, hopper)
+    return _tiling(choice, gathers + listed, size, value_size, group, tf32)
+
+
+@cache
+def setting_name(kernel: str, is_short: bool, size: int, has_bias: bool, dtype: torch.dtype, tf32: bool) -> str | None:
+    """None for the kernels that calibration does not time: a bias or TF32 changes what a tile holds."""
+    if has_bias or tf32:
+        return None
+    most = next(most for most in (64, 128, 256) if size <= most)
+    if dtype == torch.float32:
+        return f"{kernel}-float32-{most}"
+    return f"{kernel}-half-{most}{'-listed' * (is_short and most < 256)}"
+
+
+@cache
+def built_in(kernel: str, is_short: bool, size: int, has_bias: bool, dtype: torch.dtype, hopper: bool) -> Choice:
+    table = _FLOAT32 if dtype == torch.float32 else _HOPPER if hopper else _AMPERE
     # On Ampere, the gradient of a bias spills a tall tile's registers.
-    is_short = listed or isinstance(one, PickedPass) or (has_bias and kernel == "query_gradient" and not hopper)
-    return _tiling(kernel, listed, gathers, is_short, size, value_size, group, dtype, tf32, hopper)
+    is_short |= has_bias and kernel == "query_gradient" and not hopper
+    choices = (row[KERNELS.index(kernel)] for most, row in table if size <= most)
+    return next(choice for choice in choices if choice[0] <= TILE or not is_short)
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:
@@ -73,12 +95,7 @@ def is_hopper(device: torch.device) -> bool:
 
 
 @cache
-def _tiling(
-    kernel: str, listed: bool, gathers: bool, is_short: bool, size: int, value_size: int, group: int,
-    dtype: torch.dtype, tf32: bool, hopper: bool,
-) -> Tiling:  # fmt: skip
-    table = _FLOAT32 if dtype == torch.float32 else _HOPPER if hopper else _AMPERE
-    choices = (row[_KERNELS.index(kernel)] for most, row in table if max(size, value_size) <= most)
-    height, width, warps, stages = next(choice for choice in choices if choice[0] <= TILE or not is_short)
+def _tiling(choice: Choice, indirections: int, size: int, value_size: int, group: int, tf32: bool) -> Tiling:
+    height, width, warps, stages = choice
     # Triton divides its stages among the loads of a chain: a visit's place, its columns, their vectors.
-    return Tiling(height, width, warps, 1 + (stages - 1) * (1 + gathers + listed), size, value_size, group, tf32)
+    return Tiling(height, width, warps, 1 + (stages - 1) * (1 + indirections), size, value_size, group, tf32)

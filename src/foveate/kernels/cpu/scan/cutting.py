@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foveate.kernels.calibration import setting
 from foveate.kernels.cpu import onednn
 from foveate.kernels.scanning import TILE
 from foveate.kernels.scoring import LOG2_E
@@ -97,5 +98,6 @@ def spans(q: Tensor, v: Tensor, sequences: slice, length: int, causal: bool, dty
 
 
 def _tokens(q: Tensor, v: Tensor) -> int:
-    elements = min(torch.get_num_threads(), 32) * ELEMENTS_PER_THREAD if q.is_cpu else 32 * ELEMENTS_PER_THREAD
+    threads = min(torch.get_num_threads(), 32) if q.is_cpu else 32
+    elements = threads * setting(q.device, "scan-elements", ELEMENTS_PER_THREAD)
     return math.ceil(elements / (q.shape[1] * max(q.shape[3], v.shape[3], TILE) * TILE)) * TILE

@@ -90,7 +90,7 @@ def _sides(
         x: Tensor, values: Tensor | None, extras: Tensor | None, real: Tensor | None, gates: Tensor | None
     ) -> _Side:
         (batch, heads, length, _), kv_heads = x.shape, k.shape[1]
-        grid = Grid(batch, heads, kv_heads, length, *segments_for(length, batch * kv_heads, tiling))
+        grid = Grid(batch, heads, kv_heads, length, *segments_for(length, batch * kv_heads, tiling, x.device))
         return _Side((vectors_of(x), vectors_of(values), Tokens(*strided(real), extras, heads)), grid, gates, x.device)
 
     queries = side(q, d_total, extras, scan.real_queries, scan.gates if scan.causal else None)

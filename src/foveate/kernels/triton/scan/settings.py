@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foveate.kernels.calibration import setting
 from foveate.kernels.scanning import TILE, Scan
 from foveate.kernels.triton import settings
 from foveate.kernels.triton.scan.precision import BFLOAT16, FLOAT32, TF32, TF32_THRICE
@@ -69,9 +70,10 @@ def refined(tiling: Tiling, device: torch.device) -> Tiling:
     return tiling._replace(refines=True, height=tiling.height if settings.is_hopper(device) else tiling.height // 2)
 
 
-def segments_for(length: int, states: int, tiling: Tiling) -> tuple[int, int]:
+def segments_for(length: int, states: int, tiling: Tiling, device: torch.device) -> tuple[int, int]:
     """Into how many segments to cut each of several scans, and the tokens in one."""
-    wanted = max(tiling.programs // max(states * tiling.blocks * tiling.value_blocks, 1), 1)
+    programs = int(tiling.programs * setting(device, "scan-segments", 1))
+    wanted = max(programs // max(states * tiling.blocks * tiling.value_blocks, 1), 1)
     span = max(-(-length // (wanted * TILE)) * TILE, SHORTEST_SEGMENT)
     return max(-(-length // span), 1), span
 
