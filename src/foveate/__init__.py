@@ -45,6 +45,7 @@ from foveate.patterns import (
     longformer,
     sparse_transformer,
 )
+from foveate.policy import Policy
 from foveate.weights import attention_weights
 
 __version__ = "0.1.0"
@@ -71,6 +72,7 @@ __all__ = [
     "PagedCache",
     "Pattern",
     "Performer",
+    "Policy",
     "PoolFull",
     "Pooled",
     "RelativeBias",

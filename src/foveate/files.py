@@ -1,4 +1,4 @@
-"""Files are written whole or not at all."""
+"""Files are read as UTF-8, and written whole or not at all."""
 
 import os
 import shutil
@@ -6,6 +6,19 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
+
+
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """Yield a text file, on which a byte-order mark and Windows line ends leave no trace."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeError:
+        raise ValueError(f"{path} is not UTF-8 text: give a text file saved as UTF-8") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {'it is a folder' if os.path.isdir(path) else error.strerror}") from None
 
 
 @contextmanager

@@ -48,11 +48,11 @@ _PREFIXES = {"": _BUILDERS, "fv": _BUILDERS, "features": _FEATURES, "fv.features
 _JOINS = {ast.BitOr: operator.or_, ast.BitAnd: operator.and_}
 
 
-def parse(text: str) -> Pattern | Method:
+def parse(text: str, *, most_weights: int = MOST_WEIGHTS) -> Pattern | Method:
     """Build a method from text such as `"Causal() & (Sinks(4) | Window(511, 0))"` or `"Linear(Exp(64), causal=True)"`.
 
     Arguments are literals, or the methods and feature maps within a method. Weights are made on the CPU, from a
-    fixed seed.
+    fixed seed, and there may be `most_weights` of them.
     """
     if not isinstance(text, str):
         raise TypeError(f"parse takes text, not {type(text).__name__}")
@@ -67,7 +67,7 @@ def parse(text: str) -> Pattern | Method:
     kinds = [type(node) for node in ast.walk(tree)]
     if max(kinds.count(ast.Call), 1 + kinds.count(ast.BinOp) + kinds.count(ast.UnaryOp)) > MOST_METHODS:
         raise ValueError(f"a method's text may combine {MOST_METHODS} methods at most")
-    with _fresh_weights():
+    with _fresh_weights(most_weights):
         method = _build(tree, text.strip(), 0)
     if not isinstance(method, Pattern | Method):
         raise ValueError(f"{method!r} is a feature map, not a method: write Linear({method!r}, causal=...)")
@@ -138,8 +138,8 @@ def _literal(node: Any, owner: str) -> Any:
 
 
 @contextmanager
-def _fresh_weights() -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _Budget():
+def _fresh_weights(most: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _Budget(most):
         # `torch.manual_seed` would seed the GPUs too.
         torch.default_generator.manual_seed(0)
         yield
@@ -149,15 +149,18 @@ class _Budget(TorchFunctionMode):
     """Counts each new tensor before it is allocated, whichever method asks for it."""
 
     MAKERS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn)
-    spent = 0
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self.most, self.spent = most, 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in self.MAKERS:
             self.spent += function(*args, **kwargs | {"device": "meta"}).numel()
-            if self.spent > MOST_WEIGHTS:
+            if self.spent > self.most:
                 raise ValueError(
-                    f"a method's text may make {MOST_WEIGHTS:,} weights at most: build a larger one in Python"
+                    f"a method's text may make {self.most:,} weights at most: build a larger one in Python"
                 )
         return function(*args, **kwargs)
 

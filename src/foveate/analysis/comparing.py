@@ -12,11 +12,12 @@ from foveate.analysis.setup import DEFAULT_MODEL, Setup
 from foveate.methods import Method
 from foveate.parsing import parse
 from foveate.patterns import Pattern
+from foveate.policy import Policy
 
 
 def compare(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
-    methods: Sequence[str | Pattern | Method] = (),
+    methods: Sequence[str | Pattern | Method | Policy] = (),
     *,
     text: str | os.PathLike[str] | None = None,
     tokens: int | None = None,
@@ -30,28 +31,31 @@ def compare(
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
-        methods: Patterns, other methods, or text for `fv.parse`. The default is a few patterns that suit the model.
+        methods: Patterns, other methods, policies, or text for `fv.parse`. The default is a few that suit the model.
         text: A string to read, or a `Path` to a UTF-8 file. The default is Python's reference manual.
         tokens: The input's length. The default is 8,192, or as many as the model takes and the text has.
         device: The default is a GPU if there is one.
         dtype: The default is float32 on a CPU and the checkpoint's own on a GPU.
         progress: Called with a few words before each slow step.
     """
-    named = [_named(method) for method in ([methods] if isinstance(methods, str | Pattern | Method) else methods)]
+    named = [
+        _named(method) for method in ([methods] if isinstance(methods, str | Pattern | Method | Policy) else methods)
+    ]
     setup = Setup.of(model, text, tokens, device, dtype)
     checkpoint, ids = setup.checkpoint, setup.ids
 
-    from foveate.analysis.trial import measure_rows  # it needs transformers
+    # These need transformers.
+    from foveate.analysis.trial import measure_rows
+    from foveate.hf.identity import check_made_for
 
     named = named or [_named(method) for method in default_methods(len(ids), checkpoint.causal)]
     for _, method in named:
         checkpoint.check(method)
     loaded = setup.load(progress)
-    if checkpoint.causal and loaded.has_head:
-        task = quality.next_tokens(ids)
-    else:
-        masks = loaded.has_head and not checkpoint.causal
-        task = quality.masked_tokens(ids, checkpoint.tokenizer.mask_token_id if masks else None)
+    for _, method in named:
+        if isinstance(method, Policy):
+            check_made_for(method, loaded.model)  # now that there are weights
+    task = quality.task_for(ids, checkpoint, loaded.has_head)
     return Comparison(
         model=checkpoint.name,
         causal=checkpoint.causal,
@@ -76,5 +80,5 @@ def default_methods(length: int, causal: bool) -> list[str]:
     return ["Full()", "Adaptive(causal=False)", f"longformer({span // 2 * 2}, [0])", f"bigbird({max(span // 8, 1)})"]
 
 
-def _named(method: str | Pattern | Method) -> tuple[str, Pattern | Method]:
+def _named(method: str | Pattern | Method | Policy) -> tuple[str, Pattern | Method | Policy]:
     return (method, parse(method)) if isinstance(method, str) else (repr(method), method)

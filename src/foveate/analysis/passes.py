@@ -17,11 +17,14 @@ from foveate.hf.heads import SplitModel
 from foveate.hf.watching import around_attention
 from foveate.methods import Method
 from foveate.patterns import Pattern
+from foveate.policy import Policy
 
 FEWEST_WARM_LAYERS = 2
 LONG_PASS = 2.0  # seconds
 REPEATS = 3
 DECODED_TOKENS = 12
+
+Switch = Pattern | Method | Policy
 
 
 class Pass(NamedTuple):
@@ -40,7 +43,7 @@ class _Warm(Exception):
 
 
 @contextmanager
-def switched(model: SplitModel, method: Pattern | Method) -> Iterator[None]:
+def switched(model: SplitModel, method: Switch) -> Iterator[None]:
     hf.apply(model.model, method)
     try:
         yield
@@ -68,12 +71,11 @@ def measure(model: SplitModel, tokens: Tensor, like: Pass | None = None, *, deco
     """Measure the model's own pass, or a method's in the same way as that one."""
     first: list[tuple[Tensor, float, float]] = []
     tape: list[Taped] | None = [] if decodes else None
-    peak = peak_bytes(lambda: first.append(_timed_pass(model, tokens, tape)), tokens.device)
+    peak = peak_bytes(lambda: first.append(timed_pass(model, tokens, tape)), tokens.device)
     [(hidden, seconds, attention_seconds)] = first
-    # A long pass on a CPU is steady at once. A short one is not, and a GPU spends its first in reserving memory.
-    repeated = like.repeated if like else tokens.is_cuda or seconds < LONG_PASS
+    repeated = like.repeated if like else needs_repeats(tokens, seconds)
     if repeated:
-        seconds, attention_seconds = sorted(_timed_pass(model, tokens)[1:] for _ in range(REPEATS))[REPEATS // 2]
+        seconds, attention_seconds = median_times(model, tokens)
     run = Pass(hidden, seconds, attention_seconds, peak, repeated, hf.density(model.model) if like else 1.0)
     # A cache that does not fit must not cost the other figures.
     with suppress(torch.OutOfMemoryError):
@@ -86,7 +88,17 @@ def measure(model: SplitModel, tokens: Tensor, like: Pass | None = None, *, deco
     return run
 
 
-def _timed_pass(model: SplitModel, tokens: Tensor, tape: list[Taped] | None = None) -> tuple[Tensor, float, float]:
+def needs_repeats(tokens: Tensor, seconds: float) -> bool:
+    """A long pass on a CPU is steady at once. A short one is not, and a GPU spends its first in reserving memory."""
+    return tokens.is_cuda or seconds < LONG_PASS
+
+
+def median_times(model: SplitModel, tokens: Tensor) -> tuple[float, float]:
+    return sorted(timed_pass(model, tokens)[1:] for _ in range(REPEATS))[REPEATS // 2]
+
+
+def timed_pass(model: SplitModel, tokens: Tensor, tape: list[Taped] | None = None) -> tuple[Tensor, float, float]:
+    """The last hidden states, the seconds of the pass, and those of its attention calls."""
     attention, taping = Stopwatch(tokens.device), Stopwatch(tokens.device)
 
     def attend(call: partial[Any]) -> Any:

@@ -3,10 +3,13 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from foveate.hf.loading import Checkpoint
 
 PASSAGES = 4
 CUE = 8  # the first tokens of a repeated passage, from which a model must recognise it
@@ -27,6 +30,12 @@ class Scores(TypedDict, total=False):
     loss: float
     kl: float
     recall: float
+
+
+def task_for(text: list[int], checkpoint: "Checkpoint", has_head: bool) -> Task:
+    if checkpoint.causal and has_head:
+        return next_tokens(text)
+    return masked_tokens(text, checkpoint.tokenizer.mask_token_id if has_head else None)
 
 
 def next_tokens(text: list[int]) -> Task:
@@ -61,8 +70,13 @@ def hidden_error(hidden: Tensor, own: Tensor) -> float:
 
 def score(task: Task, head: Callable[[Tensor], Tensor], hidden: Tensor, own: Tensor) -> Scores:
     """`loss`, `kl` and `recall` from a method's last hidden states and the model's own, where the task gives them."""
+    return score_with_hits(task, head, hidden, own)[0]
+
+
+def score_with_hits(task: Task, head: Callable[[Tensor], Tensor], hidden: Tensor, own: Tensor) -> tuple[Scores, Tensor]:
+    """Also 1 for each recalled token that it gets right, and 0 for the others."""
     if not len(task.positions):
-        return {}
+        return {}, torch.zeros(0)
     differs = not torch.equal(hidden, own)
     losses, divergences, hits = [], [], []
     for positions, targets in zip(task.positions.split(LOGIT_ROWS), task.targets.to(own.device).split(LOGIT_ROWS)):
@@ -77,6 +91,6 @@ def score(task: Task, head: Callable[[Tensor], Tensor], hidden: Tensor, own: Ten
         # Rounding can take the divergence of equal distributions just below zero.
         "kl": float(torch.cat(divergences).mean().clamp(min=0)) if differs else 0.0,
     }
-    if task.recalled.any():
-        scores["recall"] = float(torch.cat(hits).cpu()[task.recalled].double().mean())
-    return scores
+    if len(recalled := torch.cat(hits).cpu()[task.recalled].double()):
+        scores["recall"] = float(recalled.mean())
+    return scores, recalled

@@ -4,10 +4,14 @@ from collections.abc import Callable, Iterator
 from io import StringIO
 from os import PathLike
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, TypeVar
+
+from foveate.files import reading
 
 FIRST_READ = 2**16  # characters
 SPARE_TOKENS = 64  # cutting a text may change its last few tokens
+
+Token = TypeVar("Token")
 
 
 class Text:
@@ -26,7 +30,7 @@ class Text:
         if not self._read.strip() and len(self._read) < FIRST_READ:
             raise ValueError(f"{self.name} is empty")
 
-    def tokens(self, encode: Callable[[str, int], list[int]], count: int) -> list[int]:
+    def tokens(self, encode: Callable[[str, int], list[Token]], count: int) -> list[Token]:
         """`encode(text, count)`, as if on the whole text."""
         enough = count + SPARE_TOKENS
         while len(encode(self._read, enough)) < enough and (piece := next(self._pieces, "")):
@@ -43,13 +47,8 @@ def _pieces(stream: TextIO) -> Iterator[str]:
 
 
 def _file_pieces(path: Path) -> Iterator[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for piece in _pieces(file):
-                if "\0" in piece:
-                    raise ValueError(f"{path} is not UTF-8 text: it holds a NUL character")
-                yield piece
-    except UnicodeError:
-        raise ValueError(f"{path} is not UTF-8 text: give a text file saved as UTF-8") from None
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {'it is a folder' if path.is_dir() else error.strerror}") from None
+    with reading(path) as file:
+        for piece in _pieces(file):
+            if "\0" in piece:
+                raise ValueError(f"{path} is not UTF-8 text: it holds a NUL character")
+            yield piece

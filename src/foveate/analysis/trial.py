@@ -7,18 +7,17 @@ from torch import Tensor
 
 from foveate.analysis import passes, quality
 from foveate.analysis.labels import cause
-from foveate.analysis.passes import Pass
+from foveate.analysis.passes import Pass, Switch
 from foveate.analysis.quality import Task
 from foveate.analysis.results import Row
 from foveate.hf.decoding import can_decode
 from foveate.hf.heads import SplitModel
-from foveate.methods import Method
-from foveate.patterns import Full, Pattern
+from foveate.patterns import Full
 
 
 @torch.inference_mode()
 def measure_rows(
-    model: SplitModel, task: Task, methods: list[tuple[str, Pattern | Method]], progress: Callable[[str], None]
+    model: SplitModel, task: Task, methods: list[tuple[str, Switch]], progress: Callable[[str], None]
 ) -> list[Row]:
     tokens = task.tokens.to(model.model.device)
     progress("Warming up")
@@ -45,7 +44,7 @@ def measure_rows(
     return rows
 
 
-def _warm_up(model: SplitModel, tokens: Tensor, name: str, method: Pattern | Method) -> Row | None:
+def _warm_up(model: SplitModel, tokens: Tensor, name: str, method: Switch) -> Row | None:
     """The method's row, if it fails already. A method that does not suit the input is bad input, and is refused."""
     try:
         with passes.switched(model, method):

@@ -12,6 +12,7 @@ from foveate.analysis.labels import one_line
 from foveate.analysis.setup import DEFAULT_MODEL
 from foveate.cli import options, printing
 from foveate.files import check_writable
+from foveate.policy import Policy
 
 
 def compare(
@@ -21,6 +22,9 @@ def compare(
     method: Annotated[
         list[str] | None,
         Option(metavar="SPEC", help="A method such as 'Sinks(4) | Window(1023, 0)'. Repeat it for more rows."),
+    ] = None,
+    policy: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A policy that `foveate tune` wrote. Its row comes last.")
     ] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -36,9 +40,10 @@ def compare(
         from foveate.analysis import plotting
 
         check_writable(plot, plotting.FORMATS)
+    methods = [*(method or ()), *map(Policy.load, policy or ())]
     with printing.progress() as progress:
         comparison = analysis.compare(
-            model, method or (), text=text, tokens=tokens, device=device, dtype=dtype, progress=progress
+            model, methods, text=text, tokens=tokens, device=device, dtype=dtype, progress=progress
         )
     if json:
         printing.print_json(asdict(comparison))

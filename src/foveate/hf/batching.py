@@ -12,7 +12,7 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 
 from foveate import engine
 from foveate.cache.seeing import mask_of
-from foveate.hf.calls import call_for, leaves
+from foveate.hf.calls import call_for
 from foveate.hf.layers import is_causal, is_local, method_of, self_attention_layers
 from foveate.hf.layouts import layout_for
 from foveate.hf.masks import ModelMask
@@ -20,6 +20,7 @@ from foveate.hf.switching import NAME
 from foveate.kernels.paging import PAGE
 from foveate.kernels.scoring import Scoring
 from foveate.methods.base import Method, run
+from foveate.methods.hybrids import leaves
 from foveate.patterns import Causal, Full, Pattern, Window
 
 _KINDS = _WHOLE, _SLIDING = "full_attention", "sliding_attention"

@@ -11,8 +11,8 @@ from foveate.hf.layouts import check_cacheable, check_self_attention, listed_doc
 from foveate.hf.masks import ModelMask
 from foveate.kernels.scoring import Bias, Scoring
 from foveate.methods.base import Call, Method
-from foveate.methods.hybrids import Hybrid
-from foveate.patterns import Causal, Full, Pattern, Rule
+from foveate.methods.hybrids import leaves
+from foveate.patterns import Causal, Full, Rule
 from foveate.planning import Packing
 
 _CAUSAL, _FULL = Causal(), Full()
@@ -94,12 +94,6 @@ def _check_cache(method: Method, layer: nn.Module, mask: ModelMask) -> None:
         check_cacheable(leaf)
         if isinstance(leaf, Rule):
             raise ValueError(f"a Rule within {type(method).__name__} cannot use a cache: pass use_cache=False")
-
-
-def leaves(method: Pattern | Method) -> list[Pattern]:
-    if isinstance(method, Hybrid):
-        return [leaf for part in method.methods for leaf in leaves(part)]
-    return method.leaves() if isinstance(method, Pattern) else []
 
 
 def _keys(mask: ModelMask, q: Tensor, k: Tensor, arguments: dict[str, Any]) -> _Keys:

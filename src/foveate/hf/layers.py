@@ -60,6 +60,11 @@ def self_attention_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for path, layer in _attention_layers(model).items() if not _is_cross(path, layer)]
 
 
+def block_paths(model: nn.Module) -> set[str]:
+    """The entries of the model's lists of layers that hold its self-attention."""
+    return {_block_of(path, model) for path, layer in _attention_layers(model).items() if not _is_cross(path, layer)}
+
+
 def is_causal(layer: nn.Module) -> bool:
     """As far as the layer tells before it runs. A config can take a decoder's causal mask away."""
     declared = getattr(layer, "is_causal", getattr(layer, "is_decoder", False))
@@ -75,6 +80,16 @@ def is_local(layer: nn.Module) -> bool:
     # A config may carry a `sliding_window` that its model has no code for.
     can_slide = any(_LOCAL.search(name) for method in _callers(layer) for name in method.__globals__)
     return can_slide and bool(getattr(layer, "sliding_window", getattr(config, "sliding_window", None)))
+
+
+def _block_of(path: str, model: nn.Module) -> str:
+    block = path
+    while block:
+        parent = block.rpartition(".")[0]
+        if isinstance(model.get_submodule(parent), nn.ModuleList):
+            return block
+        block = parent
+    return path
 
 
 def _is_cross(path: str, layer: nn.Module) -> bool:

@@ -17,9 +17,11 @@ from transformers.utils.logging import set_tqdm_hook
 
 from foveate.hf.calls import check_causal
 from foveate.hf.heads import SplitModel
+from foveate.hf.identity import check_made_for
 from foveate.hf.layers import check_switchable, is_causal, parts, self_attention_layers
 from foveate.methods import Method
 from foveate.patterns import Pattern
+from foveate.policy import Policy
 
 # Found in the name of a class that predicts tokens.
 _PREDICTS_TOKENS = re.compile("CausalLM|MaskedLM|LMHead|DoubleHeads|ConditionalGeneration|PreTraining")
@@ -87,8 +89,10 @@ class Checkpoint:
         splits = not self.reads_marks
         return self.tokenizer(text, truncation=True, max_length=most, split_special_tokens=splits, **options)
 
-    def check(self, method: Pattern | Method) -> None:
-        """Refuse a method that is not causal, if the model is."""
+    def check(self, method: Pattern | Method | Policy) -> None:
+        """Refuse a method that is not causal, if the model is, and a policy for another architecture."""
+        if isinstance(method, Policy):
+            check_made_for(method, self.outline)
         for layer in self_attention_layers(self.outline):
             if isinstance(method, Method) and is_causal(layer):
                 check_causal(method, layer)
@@ -134,9 +138,7 @@ def outline_of(name: str) -> tuple[PreTrainedModel, bool, list[str]]:
         architectures = config.architectures or []
         with torch.device("meta"):
             outline = builder.from_config(config, attn_implementation="eager", trust_remote_code=False)
-        if outline.main_input_name != "input_ids":
-            raise ValueError(f"{config.model_type} is not a text model")
-        check_switchable(outline)
+        _check_reads_text(outline)
     return outline, causal, architectures
 
 

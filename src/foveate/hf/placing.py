@@ -9,15 +9,20 @@ import torch
 from torch import nn
 
 from foveate.hf.calls import check_causal
+from foveate.hf.identity import check_made_for
 from foveate.hf.layers import is_causal, is_local, self_attention_layers
 from foveate.methods.base import Method, checked_method
 from foveate.patterns import Full, Pattern
+from foveate.policy import Policy
 
 Choice = Pattern | Method | None
 
 
-def placements(model: nn.Module, choice: Choice | Sequence[Choice]) -> dict[nn.Module, Pattern | Method]:
+def placements(model: nn.Module, choice: Choice | Sequence[Choice] | Policy) -> dict[nn.Module, Pattern | Method]:
     """Each layer's method. The model is not changed, so a refusal leaves it as it was."""
+    if isinstance(choice, Policy):
+        check_made_for(choice, model)
+        choice = choice.methods()
     layers = self_attention_layers(model)
     listed: Sequence[Any] = choice if isinstance(choice, list | tuple) else [choice] * len(layers)
     if len(listed) != len(layers):

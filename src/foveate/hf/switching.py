@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from foveate.hf import buckets
 from foveate.hf.layers import check_switchable, parts
 from foveate.hf.placing import Choice, placements
+from foveate.policy import Policy
 
 NAME = "foveate"
 _KEPT_MANAGER = "_cached_continuous_batching_manager"  # its blocks hold keys that the earlier attention made
@@ -24,14 +25,14 @@ class Before:
     implementation: str | None = None  # None for the default
 
 
-def apply(model: Model, method: Choice | Sequence[Choice] = None) -> Model:
+def apply(model: Model, method: Choice | Sequence[Choice] | Policy = None) -> Model:
     """Switch a transformers model to foveate in place, and return it. A second call replaces the first.
 
     Args:
         model: A transformers model, or a module that wraps one. If it cannot be switched, it is left as it was.
-        method: For every self-attention layer, or a list with one for each. A pattern is intersected with the model's
-            own mask. Of any other method, each layer without a window gets its own copy, whose weights join the
-            model's. None keeps the model's own masks and results.
+        method: For every self-attention layer, or a list or a `fv.Policy` with one for each. A pattern is intersected
+            with the model's own mask. Of any other method, each layer without a window gets its own copy, whose
+            weights join the model's. None keeps the model's own masks and results.
     """
     check_switchable(model)
     methods = placements(model, method)

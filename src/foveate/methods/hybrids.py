@@ -1,9 +1,11 @@
 """Methods made of other methods and patterns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from foveate.kernels.tensors import wide
 from foveate.methods.base import Call, Method, Result, checked_method, run, weigh
@@ -64,6 +66,21 @@ class Mix(Hybrid):
         return ", ".join(map(repr, self.methods))
 
 
+class Stretch(NamedTuple):
+    """A method and its lengths."""
+
+    method: Pattern | Method
+    least: int
+    limit: int  # the first that it does not take
+
+    def cut(self, call: Call) -> tuple[int, Call]:
+        """Its first row of a causal call, and the call for its rows alone."""
+        earlier, stop = call.shape.kv_len - call.shape.q_len, min(self.limit - 1, call.shape.kv_len)
+        first = max(self.least - 1 - earlier, 0)
+        q, k, v = call.q[:, :, first : stop - earlier], call.k[:, :, :stop], call.v[:, :, :stop]
+        return first, call._replace(q=q, k=k, v=v)
+
+
 class ByLength(Hybrid):
     """Each sequence takes the method of the largest key that its length has reached. One key must be 0.
 
@@ -81,20 +98,53 @@ class ByLength(Hybrid):
         self.limits = (*self.lengths[1:], 2**30)  # the first length that each method does not take
 
     def forward(self, call: Call) -> Result:
-        return self._joined(call, run, slice(None))
+        causal, needed = self._needed(call)
+        if len(needed) == 1:
+            return run(needed[0].method, call)
+        if not (causal and self._can_cut(call)):
+            return self._joined(call, causal, needed, run, slice(None))
+        outs, lses = zip(*(run(stretch.method, stretch.cut(call)[1]) for stretch in needed))
+        # A model keeps a token's heads together, and would otherwise copy the output again.
+        is_by_token = call.q.stride(1) < call.q.stride(2)
+        out = torch.cat([x.transpose(1, 2) for x in outs], 1).transpose(1, 2) if is_by_token else torch.cat(outs, 2)
+        return out, torch.cat(lses, 2) if call.needs_lse else None
 
     def weigh(self, call: Call, rows: Tensor) -> Tensor:
-        return self._joined(call, lambda method, part: (weigh(method, part, rows), None), rows)[0]
-
-    def _joined(self, call: Call, run: Callable[[Pattern | Method, Call], Result], rows: Tensor | slice) -> Result:
-        (_, _, q_len, kv_len), causal = call.shape, self.is_causal(call.within)
-        # The lengths that some row may have, as far as shapes tell.
-        shortest = 0 if call.is_packed else kv_len - q_len + 1 if causal else kv_len
-        ranges = zip(self.methods, self.lengths, self.limits)
-        needed = [(method, least, limit) for method, least, limit in ranges if least <= kv_len and limit > shortest]
+        causal, needed = self._needed(call)
         if len(needed) == 1:
-            return run(needed[0][0], call)
+            return weigh(needed[0].method, call, rows)
+        if not (causal and self._can_cut(call)):
+            return self._joined(call, causal, needed, lambda method, part: (weigh(method, part, rows), None), rows)[0]
+        weights = None
+        for stretch in needed:
+            first, part = stretch.cut(call)
+            own = weigh(stretch.method, part, (rows - first).clamp(0, part.shape.q_len - 1))
+            own = pad(own, (0, call.shape.kv_len - part.shape.kv_len))
+            weights = own if weights is None else own.where(rows[:, None] >= first, weights)
+        assert weights is not None
+        return weights
 
+    def _needed(self, call: Call) -> tuple[bool, list[Stretch]]:
+        """Whether it goes row by row, and the lengths that some row may have, as far as shapes tell."""
+        (_, _, q_len, kv_len), causal = call.shape, self.causal or self.is_causal(call.within)
+        shortest = 0 if call.is_packed else kv_len - q_len + 1 if causal else kv_len
+        stretches = map(Stretch, self.methods, self.lengths, self.limits)
+        return causal, [stretch for stretch in stretches if stretch.least <= kv_len and stretch.limit > shortest]
+
+    def _can_cut(self, call: Call) -> bool:
+        """Whether shapes tell each method's rows, and nothing goes by slot, as a bias and dropout do."""
+        is_plain = all(part is None for part in (*call.packing, call.scoring.bias, call.scoring.seed))
+        return is_plain and call.shape.q_len <= call.shape.kv_len and all(x.goes_by_position() for x in leaves(self))
+
+    def _joined(
+        self,
+        call: Call,
+        causal: bool,
+        needed: list[Stretch],
+        run: Callable[[Pattern | Method, Call], Result],
+        rows: Tensor | slice,
+    ) -> Result:
+        """Every method gets every row, and each row keeps one result."""
         numbering = call.numbering()
         query_length, key_length = (x.position + 1 if causal else x.length for x in (numbering.queries, numbering.keys))
         result = None
@@ -102,7 +152,7 @@ class ByLength(Hybrid):
             # To a method, the keys of other sequences and the keys past its last row are padding.
             kept = key_length < limit if causal else (key_length < limit) & (key_length >= least)
             kept = kept if numbering.real_keys is None else kept & numbering.real_keys
-            is_whole = causal and limit > kv_len
+            is_whole = causal and limit > call.shape.kv_len
             part = run(
                 method,
                 call
@@ -115,6 +165,12 @@ class ByLength(Hybrid):
 
     def extra_repr(self) -> str:
         return repr(dict(zip(self.lengths, self.methods)))
+
+
+def leaves(method: Pattern | Method) -> list[Pattern]:
+    if isinstance(method, Hybrid):
+        return [leaf for part in method.methods for leaf in leaves(part)]
+    return method.leaves() if isinstance(method, Pattern) else []
 
 
 def chosen(rows: Tensor, first: Result, second: Result) -> Result:
