@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-_NOT_A_TENSOR = (
+NOT_A_TENSOR = (
     "only foveate's attention can read fv.hf.Cache: either the model is no longer switched with fv.hf.apply, "
     "or its layers work on the keys and values that a cache returns, and need transformers' own cache"
 )
@@ -21,10 +21,10 @@ class Handle:
     new_values: Tensor
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_NOT_A_TENSOR)
+        raise AttributeError(NOT_A_TENSOR)
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(_NOT_A_TENSOR)
+        raise TypeError(NOT_A_TENSOR)
 
     __getitem__ = __add__ = __mul__ = __torch_function__
