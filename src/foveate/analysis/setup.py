@@ -31,7 +31,7 @@ class Setup:
     @classmethod
     def of(
         cls,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | Callable[[], "Checkpoint"],
         text: str | os.PathLike[str] | None,
         tokens: int | None,
         device: str | torch.device | None,
@@ -50,7 +50,7 @@ class Setup:
         # transformers takes seconds to import, so it waits for the checks that can do without it.
         from foveate.hf.loading import Checkpoint
 
-        checkpoint = Checkpoint.find(os.fspath(model))
+        checkpoint = model() if callable(model) else Checkpoint.find(os.fspath(model))
         most = checkpoint.most_tokens
         if tokens and most and tokens > most:
             raise ValueError(f"{checkpoint.name} takes at most {most:,} tokens, not {tokens:,}")

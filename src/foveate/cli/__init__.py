@@ -13,6 +13,10 @@ try:
 
     from foveate.cli.bench import bench
     from foveate.cli.compare import compare
+    from foveate.cli.inspect import inspect
+    from foveate.cli.memory import memory
+    from foveate.cli.show import show
+    from foveate.cli.tune import tune
 except ModuleNotFoundError as error:
     sys.exit(f"foveate: {NEEDS_EXTRA.format(error.name)}")
 
@@ -23,6 +27,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(compare)
+app.command()(tune)
+app.command()(inspect)
+app.command()(show)
+app.command()(memory)
 app.command()(bench)
 
 

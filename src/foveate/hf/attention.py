@@ -50,10 +50,7 @@ def attend(
     scoring = checked_scoring(q, scaling, softcap, s_aux, dropout)
     if arguments.get("read_index") is not None:
         return batching.attend(module, q, k, v, scoring, position_bias, arguments), None
-    mask = attention_mask
-    if not isinstance(mask, ModelMask):
-        causal = getattr(module, "is_causal", True) if arguments.get("is_causal") is None else arguments["is_causal"]
-        mask = from_argument(mask, q, k, causal, arguments.get("sliding_window"))
+    mask = _mask(module, attention_mask, q, k, arguments)
     if mask.spare:
         k, v = k[:, :, : -mask.spare], v[:, :, : -mask.spare]
     bias = _bias(buckets.received(module, position_bias), mask, q, k)
@@ -68,6 +65,38 @@ def attend(
         runner = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, pattern) else _run_pattern
         out = runner(module, q, k, v, mask, pattern, scoring, arguments)
     return out.transpose(1, 2).contiguous(), None
+
+
+def spelled_out(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: ModelMask | Tensor | None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **arguments: Any,
+) -> tuple[Pattern | Method, Call, bool]:
+    """What `attend` runs for these arguments, with no cache or dropout, and whether the layer is causal."""
+    q, k, v = checked_inputs(query, key, value)
+    mask, method = _mask(module, attention_mask, q, k, arguments), method_of(module)
+    bias = _bias(buckets.received(module, position_bias), mask, q, k)
+    scoring = checked_scoring(q, scaling, softcap, s_aux, 0)._replace(bias=bias)
+    if isinstance(method, Method) and not mask.is_local:
+        return method, call_for(method, module, q, k, v, mask, scoring, arguments), mask.causal
+    pattern, packing, _ = layout_for(mask, method if isinstance(method, Pattern) else Full(), q, k, arguments)
+    return pattern, Call(q, k, v, packing, scoring, Full()), mask.causal
+
+
+def _mask(
+    module: nn.Module, given: ModelMask | Tensor | None, q: Tensor, k: Tensor, arguments: dict[str, Any]
+) -> ModelMask:
+    if isinstance(given, ModelMask):
+        return given
+    causal = getattr(module, "is_causal", True) if arguments.get("is_causal") is None else arguments["is_causal"]
+    return from_argument(given, q, k, causal, arguments.get("sliding_window"))
 
 
 def _attend_to_cache(
