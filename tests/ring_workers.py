@@ -1,5 +1,6 @@
 """Groups of gloo processes on the loopback interface, and the checks that every rank of one runs."""
 
+import copy
 import multiprocessing.connection
 import os
 import random
@@ -25,6 +26,7 @@ import foveate as fv
 from foveate import kernels
 from foveate.analysis.measuring import peak_bytes
 from foveate.distributed import attention, gather, shard
+from foveate.distributed.ring import Ring
 from foveate.engine import passes
 from foveate.planning.dense import count_pairs
 
@@ -388,7 +390,7 @@ class Model(torch.nn.Module):
 def check_data_parallel(wrapper):
     """Two replicas, of two ranks each, get the gradients of one process."""
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "sequence"))
-    alone, model = Model(), Model(mesh["sequence"])
+    alone, model = Model(), copy.deepcopy(Model(mesh["sequence"]))
     batch = torch.randn(4, 27, 16).double(), *packing("padded packed", 27, 3, batch=4)
     alone(*batch).backward()
     if wrapper == "ddp":
@@ -403,9 +405,73 @@ def check_data_parallel(wrapper):
         torch.testing.assert_close(found.grad if wrapper == "ddp" else found.grad.full_tensor(), expected.grad)
     with pytest.raises(ValueError, match="one axis"):
         attention(*qkv(4), group=mesh)
-    layer = fv.nn.Attention(16, 2, method=fv.Causal(), group=dist.group.WORLD).with_kv_heads(1)
-    with pytest.raises(ValueError, match="group takes no context or cache"):
-        layer(torch.zeros(1, 2, 16), cache=layer.new_cache(1))
+
+
+def check_layers_refuse():
+    group, x = dist.group.WORLD, torch.zeros(1, 4, 16)
+    layer = fv.nn.Attention(16, 2, method=fv.Causal(), group=group).with_kv_heads(1)
+    for problem, refused in [
+        ("no context or cache", lambda: layer.new_cache(1)),
+        ("no context or cache", lambda: layer(x, cache=fv.nn.Attention(16, 2).new_cache(1))),
+        ("no context or cache", lambda: layer(x, x)),
+        ("gives no weights", lambda: layer.weights(x, [0])),
+        ("DecoderBlock takes no group", lambda: fv.nn.DecoderBlock(16, 2, group=group)),
+        ("DecoderBlock takes no group", lambda: fv.nn.DecoderBlock(16, 2, attention=layer)),
+        ("DecoderBlock takes no group", lambda: fv.nn.DecoderBlock(16, 2, cross_attention=layer)),
+        ("cannot honour Relative", lambda: fv.nn.Attention(16, 2, score="relative", group=group)),
+        ("cannot honour Additive", lambda: fv.nn.Attention(16, 2, score="additive", group=group)),
+        ("cannot honour Nystrom", lambda: fv.nn.EncoderBlock(16, 2, method=fv.Nystrom(2), group=group)),
+        ("gloo cannot send", lambda: Ring(group).check_sends(torch.device("cuda"))),
+        # Only rank 0 holds the last position.
+        ("has 13 tokens", lambda: fv.nn.LearnedPositions(12, 16, group=group)(shard(torch.zeros(1, 13, 16), 1))),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            refused()
+
+
+def check_mixture_and_global_tokens(length):
+    """The tokens join the whole sequence, ahead of the cut. Gradients are averaged over the ranks, as by DDP."""
+    tokens = fv.nn.GlobalTokens(16, 2, every=5).double()
+    options = {"experts": 4, "method": fv.Causal() & (fv.Window(5, 0) | tokens.pattern), "positions": fv.nn.Rotary(4)}
+    alone, layer = (fv.nn.MixtureOfHeads(16, 4, group=group, **options).double() for group in (None, dist.group.WORLD))
+    layer.load_state_dict(alone.state_dict())
+    x, key_mask, documents = tokens(torch.randn(2, length, 16).double(), *packing("padded packed", length, 2))[:3]
+    local = [shard(whole, 1) for whole in (x, key_mask, documents)]
+
+    def outcome(layer, out, x, key_mask):
+        loss = fv.nn.balancing_loss(layer, x, key_mask)
+        total = out.square().sum() + loss
+        return out, loss, *torch.autograd.grad(total, [tokens.weight, *layer.parameters()], retain_graph=True)
+
+    expected = outcome(alone, alone(x, None, key_mask, documents)[key_mask], x, key_mask)
+    found = outcome(layer, gather(layer(local[0], None, *local[1:]), 1)[key_mask], *local[:2])
+    for gradient in found[2:]:
+        dist.all_reduce(gradient.div_(dist.get_world_size()))
+    torch.testing.assert_close(found, expected)
+
+
+def check_backward_passes_apart():
+    """The last rank runs another call's backward pass, and then skips one."""
+    is_odd, (q, k, v) = dist.get_rank() == dist.get_world_size() - 1, (x.requires_grad_() for x in qkv(4))
+    for call in (lambda: attention(q, k, v), lambda: attention(q, k, v, fv.Linear(causal=True)), lambda: gather(q, 2)):
+        with pytest.raises(ValueError, match="rank 0 has the backward pass of call"):
+            [call(), call()][is_odd].sum().backward()
+        out = call()
+        with pytest.raises(ValueError, match="rank 0 has the backward pass of call"):
+            call() if is_odd else out.sum().backward()
+    check_pattern(fv.Causal(), 9)
+
+
+def operations_of(pattern, length, kind):
+    """In a new schedule's forward and backward pass: each batch's `(sends, peer, bytes)`, or None for a collective."""
+    q, k, v = (shard(x, 2).requires_grad_() for x in qkv(length, value_size=5))
+    log = mock.Mock(wraps=mock.Mock(batch_isend_irecv=dist.batch_isend_irecv, all_to_all_single=dist.all_to_all_single))
+    with mock.patch.multiple(dist, batch_isend_irecv=log.batch_isend_irecv, all_to_all_single=log.all_to_all_single):
+        attention(q, k, v, pattern, **shards(*packing(kind, length, length))).sum().backward()
+    return [
+        [(x.op is dist.isend, x.group_peer, x.tensor.nbytes) for x in arguments[0]] if "batch" in name else None
+        for name, arguments, _ in log.mock_calls
+    ]
 
 
 def run_docs():

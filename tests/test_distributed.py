@@ -1,5 +1,6 @@
 """Ring attention on 2, 3 and 4 gloo processes, against the float64 formulas."""
 
+import itertools
 import os
 import random
 import re
@@ -196,6 +197,40 @@ def test_traffic_in_the_docs():
 
 def test_errors_reach_every_rank(groups):
     groups[3].run(workers.check_errors)
+
+
+def test_backward_passes_that_differ_are_an_error(groups):
+    groups[3].run(workers.check_backward_passes_apart)
+
+
+def test_layers_refuse_what_needs_the_whole_sequence(groups):
+    groups[3].run(workers.check_layers_refuse)
+
+
+@pytest.mark.parametrize("length", [2, 29])
+def test_mixture_and_global_tokens(groups, length):
+    groups[3].run(workers.check_mixture_and_global_tokens, length)
+
+
+@pytest.mark.parametrize("pattern", [fv.Causal(), STREAMING, fv.Chunks(9), fv.longformer(2, [0])], ids=repr)
+def test_operations_match_in_order_alone(groups, pattern):
+    """As on NCCL at its strictest: nothing is buffered, and a rank's batch must end before its next one starts."""
+    for length, kind in [(3, ""), (50, ""), (51, "padded packed")]:
+        queues = groups[4].run(workers.operations_of, pattern, length, kind)
+        while any(queues):
+            left = sum(map(len, queues))
+            heads = [queue[0] if queue else [] for queue in queues]
+            for source, target in itertools.permutations(range(4), 2):
+                sends = [x for x in heads[source] or [] if x[:2] == (True, target)]
+                receives = [x for x in heads[target] or [] if x[:2] == (False, source)]
+                assert not sends or not receives or [x[2] for x in sends] == [x[2] for x in receives]
+                for send, receive in zip(sends, receives):
+                    heads[source].remove(send)
+                    heads[target].remove(receive)
+            for queue, head in zip(queues, heads):
+                if head == [] or heads == [None] * 4:
+                    del queue[:1]
+            assert sum(map(len, queues)) < left, f"a deadlock at {heads}"
 
 
 def test_no_process_group():

@@ -97,7 +97,9 @@ def _attention(
         packing, method = _checked_packing(q, key_mask, documents), checked_method(method)
         scoring = checked_scoring(q, scale, softcap, sink_logits, dropout_p)
         options |= {"dropout_p": dropout_p or None, "return_lse": return_lse or None}
-        _check_method(method, [name for name, value in options.items() if value is not None])
+        check_method(method)
+        if isinstance(method, Method):
+            method.check_options([name for name, value in options.items() if value is not None])
         learned = {"q": q, "k": k, "v": v, "sink_logits": sink_logits, "bias": _values_of(bias, q)}
         learned |= dict(method.named_parameters()) if isinstance(method, Method) else {}
         trained = [name for name, x in learned.items() if torch.is_grad_enabled() and x is not None and x.requires_grad]
@@ -115,6 +117,7 @@ def _attention(
             "what needs gradients": ", ".join(trained) or "nothing",
         }
         if isinstance(method, Pattern):
+            ring.check_sends(q.device)
             scheduler = Scheduler(ring, method, packing, q, bool(trained))
             statement.offer = scheduler.offer()
 
@@ -181,12 +184,11 @@ def _checked_packing(q: Tensor, key_mask: Tensor | None, documents: Documents | 
     return checked_packing(q, q, key_mask, documents)
 
 
-def _check_method(method: Pattern | Method, options: list[str]) -> None:
+def check_method(method: Pattern | Method) -> None:
     if isinstance(method, Pattern):
-        return check_pattern(method)
-    if type(method) not in (Linear, Performer):
+        check_pattern(method)
+    elif type(method) not in (Linear, Performer):
         raise ValueError(f"fv.distributed cannot honour {method!r}: it takes patterns, Linear and Performer")
-    return method.check_options(options)
 
 
 def _values_of(bias: object, q: Tensor) -> Tensor | None:

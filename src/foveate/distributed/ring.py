@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ from foveate.distributed.layout import Layout
 
 Group = dist.ProcessGroup | DeviceMesh | None
 Parcels = Sequence[tuple[int, Sequence[Tensor]]]  # contiguous tensors, by the rank at the other end
+
+_exchanges: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()  # of statements, so far
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Transfer(NamedTuple):
 
 class Ring:
     layout: Layout  # once the ranks have agreed
+    serial: int  # of that agreement, which is the same on all ranks
 
     def __init__(self, group: Group) -> None:
         if not dist.is_initialized():
@@ -55,13 +59,19 @@ class Ring:
 
     def swap(self, x: Tensor) -> Tensor:
         """`x[r]` goes to rank `r`, and `result[r]` comes from it. It has a gradient."""
-        return _Swap.apply(x, self.group)
+        return _Swap.apply(x, self)
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`. Each pair talks directly, so every rank notices one that has died."""
         return self.swap(x.expand(self.size, *x.shape))
 
+    def check_sends(self, device: torch.device) -> None:
+        """Gloo would read a GPU's addresses as the host's."""
+        if device.type == "cuda" and "cuda:gloo" in dist.get_backend_config(self.group):
+            raise ValueError("gloo cannot send keys between GPUs: name the back end 'cpu:gloo,cuda:nccl'")
+
     def start(self, sends: Parcels, receives: Parcels) -> Transfer:
+        """NCCL matches by order alone, and a group's first operation needs all ranks. So a `swap` must come first."""
         operations = [
             dist.P2POp(operation, x, group=self.group, group_peer=peer)
             for operation, parcels in [(dist.irecv, receives), (dist.isend, sends)]
@@ -96,8 +106,14 @@ class Ring:
                 f"but fv.distributed.shard cuts {sum(lengths)} into {self.layout.lengths}"
             )
 
+    def agree_on_backward(self) -> None:
+        """Messages carry no names, so the backward passes of two calls of one shape would trade gradients."""
+        with Ring(self.group).agreeing() as statement:
+            statement.terms = {"the function": f"the backward pass of call {self.serial}"}
+
     def _compare(self, statement: Statement) -> tuple[list[list[int]], list[dict[str, str]]]:
         """All lengths and offers and, only if they differ, all terms."""
+        self.serial = _exchanges[self.group] = _exchanges.get(self.group, 0) + 1
         # Through a back end for the CPU, reading the answer does not wait for the GPU.
         device = "cpu" if "cpu" in dist.get_backend_config(self.group) else torch.accelerator.current_accelerator()
         text = json.dumps(statement.terms).encode()
@@ -112,14 +128,15 @@ class Ring:
 
 class _Swap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group, result = group, x.new_empty(x.shape)
+    def forward(ctx: Any, x: Tensor, ring: Ring) -> Tensor:
+        ctx.ring, result = ring, x.new_empty(x.shape)
         if x.numel():
             # As bytes, which every back end takes.
             received, sent = (y.contiguous().view(-1).view(torch.uint8) for y in (result, x))
-            dist.all_to_all_single(received, sent, group=group)
+            dist.all_to_all_single(received, sent, group=ring.group)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Swap.apply(gradient, ctx.group), None
+        ctx.ring.agree_on_backward()
+        return ctx.ring.swap(gradient), None

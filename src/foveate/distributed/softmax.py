@@ -89,6 +89,7 @@ class _Attend(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *tensors = ctx.saved_tensors
+        ctx.job.ring.agree_on_backward()
         job, dtype = ctx.job._replace(scoring=Scoring.of(ctx.job.scoring.numbers(), tensors)), wide(q.dtype)
         d_out = torch.zeros_like(out) if d_out is None else passes.with_dense_features(d_out)
         totals: list[Any] = []

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from foveate import distributed
 from foveate.biases import ALiBi
+from foveate.distributed.functional import check_method
 from foveate.distributed.ring import Group
 from foveate.engine.arguments import LARGEST_HEAD, Documents, checked_packing, checked_scoring
 from foveate.functional import attention
@@ -104,6 +105,8 @@ class Attention(nn.Module):
 
         # What a call would refuse is refused now.
         checked_scoring(torch.empty(0, 0, 0, 1, device="meta"), self.scale, softcap, None, dropout)
+        if group is not None:
+            check_method(self.method)
         if isinstance(self.method, Method):
             given = self._options() | {"dropout_p": dropout or None}
             self.method.check_options([name for name, value in given.items() if value is not None])
@@ -126,6 +129,7 @@ class Attention(nn.Module):
 
     def new_cache(self, batch: int, *, dtype: str | torch.dtype | None = None, margin: int = 32) -> Cache:
         """For generating with this layer. `dtype` and `margin` are as for `fv.PagedCache`."""
+        self._check_whole(True)
         return Cache(self, self.method, batch, dtype=dtype, margin=margin)
 
     def reset_parameters(self) -> None:
@@ -164,8 +168,7 @@ class Attention(nn.Module):
         cache: Cache | None,
     ) -> Tensor:
         """All between the query and output projections, which a mixture of heads replaces."""
-        if self.group is not None and (context is not None or cache is not None):
-            raise ValueError("a layer with a group takes no context or cache")
+        self._check_whole(context is not None or cache is not None)
         if cache is not None:
             self.check_cache(cache, x)
         if cache is not None and self.is_crossing(cache, context, key_mask, documents):
@@ -227,6 +230,10 @@ class Attention(nn.Module):
     def extra_repr(self) -> str:
         values = [f"{name}={x!r}" for name in ("method", "positions") if (x := vars(self).get(name)) is not None]
         return ", ".join([f"{self.dim}, {self.heads}, kv_heads={self.kv_heads}", *values])
+
+    def _check_whole(self, is_needed: bool) -> None:
+        if is_needed and self.group is not None:
+            raise ValueError("a layer with a group takes no context or cache")
 
     def _options(self) -> dict[str, Any]:
         positions = self.positions

@@ -155,6 +155,8 @@ class DecoderBlock(Block):
             raise ValueError("a ready cross_attention layer takes no context_dim")
         elif cross_attention.dim != dim:
             raise ValueError(f"the cross_attention layer has dim={cross_attention.dim}, but the block {dim}")
+        if self.self_attn.group is not None or cross_attention.group is not None:
+            raise ValueError("a DecoderBlock takes no group, since cross-attention cannot run on shards")
         self.multihead_attn = cross_attention.to(options.get("device"), options.get("dtype"))
         self.norm3 = copy.deepcopy(self.norm1)
 

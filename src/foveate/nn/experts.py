@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from foveate import distributed
 from foveate.engine.arguments import Documents
 from foveate.kernels.tensors import wide
 from foveate.methods.base import weights_shape
@@ -95,6 +96,7 @@ def balancing_loss(module: MixtureOfHeads | Block, x: Tensor, key_mask: Tensor |
 
     `x` is the input of `module`: a mixture, or a block whose self-attention is one. The scores are computed again,
     since a value that a forward pass left on the layer would survive neither checkpointing nor compilation.
+    If the layer has a group, every rank gets the loss of the whole sequence.
     """
     layer = module.self_attn if isinstance(module, Block) else module
     if not isinstance(layer, MixtureOfHeads):
@@ -104,6 +106,10 @@ def balancing_loss(module: MixtureOfHeads | Block, x: Tensor, key_mask: Tensor |
     scores = layer.router(module.norm1(x) if isinstance(module, Block) and module.norm_first else x).flatten(0, 1)
     odds = scores.softmax(1, dtype=wide(scores.dtype))
     chosen = torch.zeros_like(odds).scatter_(1, scores.topk(layer.top_k).indices, 1 / layer.top_k)
-    shares = odds.new_ones(len(odds), 1) if real is None else real.reshape(-1, 1).to(odds.dtype)
-    shares = shares / shares.sum().clamp(min=1)
-    return layer.experts * ((chosen * shares).sum(0) * (odds * shares).sum(0)).sum()
+    loads = torch.stack([chosen, odds])
+    loads = (loads if real is None else loads * real.reshape(-1, 1)).sum(1)
+    if layer.group is not None:
+        loads = distributed.gather(loads[None], 0, group=layer.group).sum(0)
+    # Each real token adds 1 to the choices.
+    shares, means = loads / loads[0].sum().clamp(min=1)
+    return layer.experts * (shares * means).sum()

@@ -111,12 +111,16 @@ class LearnedPositions(AbsolutePositions):
 
     def embed(self, positions: Tensor, most: int, dtype: torch.dtype) -> Tensor:
         # A packed row may be longer than the table, if none of its documents is. Only then is the device asked.
-        if most > self.max_length and positions.numel():
+        if most > self.max_length:
+            last = nn.functional.pad(positions.flatten(), (1, 0)).max()
+            if self.group is not None:
+                # Ranks that hold only early positions must raise too, or they would wait for the others.
+                last = distributed.gather(last[None], 0, group=self.group).max()
             problem = f"LearnedPositions has a table of {self.max_length} positions, but a sequence has"
             if torch.compiler.is_compiling():
-                torch._assert_async(positions.max() < self.max_length, f"{problem} more tokens")
+                torch._assert_async(last < self.max_length, f"{problem} more tokens")
                 positions = positions.clamp(max=self.max_length - 1)
-            elif (longest := int(positions.max()) + 1) > self.max_length:
+            elif (longest := int(last) + 1) > self.max_length:
                 raise ValueError(f"{problem} {longest} tokens")
         return nn.functional.embedding(positions, self.weight)
 
