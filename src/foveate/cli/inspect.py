@@ -75,6 +75,7 @@ def inspect(
 
 def _table(found: analysis.Inspection) -> Table:
     table = printing.table("layer", *(f" {measure.heading}" for measure in MEASURES))
-    for name, layers in [*((str(layer), layer) for layer in range(len(found.maps))), ("all", slice(None))]:
+    spans = {str(layer): slice(layer, layer + 1) for layer in range(len(found.maps))} | {"all": slice(None)}
+    for name, layers in spans.items():
         table.add_row(name, *(x.show(float(found.measures[x.name][layers].mean())) for x in MEASURES))
     return table

@@ -43,7 +43,8 @@ function showMeasure() {
   const known = values.filter((value) => value >= 0);
   const [least, most] = [Math.min(...known), Math.max(...known)];
   squares.forEach((square, index) => {
-    const level = Math.round((scale.levels * (values[index] - least)) / (most - least || 1));
+    // Without the root, a few broad heads would leave all others white.
+    const level = Math.round(scale.levels * Math.sqrt((values[index] - least) / (most - least || 1)));
     square.style.background = colour(values[index] < 0 ? scale.levels + 1 : level);
     square.title = `Layer ${Math.floor(index / heads)}, head ${index % heads}: ${heading} ${shown[index]}`;
   });

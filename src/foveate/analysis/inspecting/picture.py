@@ -31,7 +31,7 @@ def draw(found: Inspection, path: Path) -> None:
         figure = Figure(figsize=(15, 9.4), layout="constrained")
         figure.suptitle(textwrap.fill(found.title().translate(spelled), 130, max_lines=2), fontsize=13)
         figure.supxlabel(f"{found.cell()} {found.basis()}\n{CAUTION}", fontsize=9, color=FAINT)
-        left, right = figure.subfigures(1, 2, width_ratios=(4, 3))
+        left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=(4, 3)).flat
         _chosen_head(left, found, [label.translate(spelled) for label in labels])
         top, bottom = right.subfigures(2, 1, height_ratios=(2, 3))
         _layer(top, found)
@@ -68,6 +68,7 @@ def _layer(part: SubFigure, found: Inspection) -> None:
         panel = part.add_subplot(grid[head], xticks=[], yticks=[])
         _map(panel, found, head)
         panel.text(0.96, 0.95, str(head), transform=panel.transAxes, ha="right", va="top", color=FAINT, fontsize=8)
+        panel.spines[:].set_position(("outward", 1))  # or the frame would cover a sink
         if head == found.head:
             panel.spines[:].set(color=MARK, linewidth=1.5)
 
@@ -76,8 +77,8 @@ def _measures(part: SubFigure, found: Inspection) -> None:
     panels = part.subplots(1, len(MEASURES), sharey=True)
     for panel, measure in zip(panels, MEASURES):
         values = found.measures[measure.name]
-        most = float(values.nan_to_num(0).max()) or 1
-        image = panel.imshow(values.numpy(), cmap=PALETTE, vmin=0, vmax=most, aspect="auto", interpolation="nearest")
+        norm = PowerNorm(0.5, 0, float(values.nan_to_num(0).max()) or 1)
+        image = panel.imshow(values.numpy(), cmap=PALETTE, norm=norm, aspect="auto", interpolation="nearest")
         shown = PercentFormatter(1) if measure.is_share else None
         part.colorbar(image, location="bottom", ticks=MaxNLocator(2), format=shown, aspect=14, pad=0.01)
         panel.plot(found.head, found.layer, "o", color=MARK, markersize=4)
