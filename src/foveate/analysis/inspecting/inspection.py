@@ -14,7 +14,7 @@ from foveate.files import check_writable, replacing
 from foveate.patterns.base import whole_number
 
 FORMATS = (".html", ".png")
-CAUTION = "Attention weights are not explanations: they show where a head reads, not why the model answers as it does."
+CAUTION = "Attention weights are not explanations: they show where a head reads, not why the model answers."
 COLOURS = ("#ffffff", "#d9ecf5", "#86c3dd", "#3a86c4", "#27479b", "#17153f")
 MISSING_COLOUR = "#f0a39b"
 ROOT = 3  # a map's colour follows this root of the weight, or a sink would hide all else

@@ -67,7 +67,7 @@ def _layer(part: SubFigure, found: Inspection) -> None:
     for head in range(heads):
         panel = part.add_subplot(grid[head], xticks=[], yticks=[])
         _map(panel, found, head)
-        panel.text(0.96, 0.95, str(head), transform=panel.transAxes, ha="right", va="top", color=FAINT, fontsize=8)
+        panel.set_title(str(head), color=FAINT, fontsize=8, pad=3)
         panel.spines[:].set_position(("outward", 1))  # or the frame would cover a sink
         if head == found.head:
             panel.spines[:].set(color=MARK, linewidth=1.5)
@@ -77,10 +77,11 @@ def _measures(part: SubFigure, found: Inspection) -> None:
     panels = part.subplots(1, len(MEASURES), sharey=True)
     for panel, measure in zip(panels, MEASURES):
         values = found.measures[measure.name]
-        norm = PowerNorm(0.5, 0, float(values.nan_to_num(0).max()) or 1)
+        known = values[values.isfinite()].tolist() or [0, 1]
+        norm = PowerNorm(0.5, min(known), max(known))
         image = panel.imshow(values.numpy(), cmap=PALETTE, norm=norm, aspect="auto", interpolation="nearest")
-        shown = PercentFormatter(1) if measure.is_share else None
-        part.colorbar(image, location="bottom", ticks=MaxNLocator(2), format=shown, aspect=14, pad=0.01)
+        shown = PercentFormatter(1, decimals=0) if measure.is_share else None
+        part.colorbar(image, location="bottom", ticks=MaxNLocator(3, prune="lower"), format=shown, aspect=14, pad=0.01)
         panel.plot(found.head, found.layer, "o", color=MARK, markersize=4)
         panel.set(title=measure.heading, xlabel="head")
         panel.locator_params(integer=True, min_n_ticks=1)
