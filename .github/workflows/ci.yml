@@ -36,3 +36,14 @@ jobs:
           python -m venv .venv
           .venv/bin/pip install --quiet "$TORCH" --index-url https://download.pytorch.org/whl/cpu
       - run: .ci/run
+
+  install:
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    timeout-minutes: 30
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory '*'
+      - run: .ci/install
