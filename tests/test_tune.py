@@ -109,6 +109,10 @@ def test_a_later_family_must_be_clearly_faster():
     assert chosen([1, 1], [[LADDER[5]], [nearly]])[0] == LADDER[5]
 
 
+def test_a_plan_with_far_more_error_than_one_that_failed_gets_no_pass():
+    assert chosen([9, 9], [[LADDER[2]], LADDER[5:]])[2] == [(LADDER[2], 0)]
+
+
 def test_each_part_of_the_budget_binds():
     trial, budget = partial(Trial, "", 0, 1, 1), Budget(0.01, 0.9, 0.05)
     assert budget.holds(trial(kl=0.01, recall=0.91, hidden_error=9))
@@ -135,8 +139,8 @@ def test_crossovers_and_the_line_through_noisy_times():
 @torch.inference_mode()
 @pytest.mark.parametrize(("name", "projection"), [("LlamaForCausalLM", "o_proj"), ("GPT2LMHeadModel", "attn.c_proj")])
 def test_a_layers_error_is_the_change_in_its_projection_against_the_residual_stream(name, projection, tmp_path):
-    model, task = save(tmp_path, name), quality.next_tokens(encoded(TEXT[:300]))
-    offered, rows = candidates(300, causal=True), surveying._rows(task)
+    model, task = save(tmp_path, name), quality.next_tokens(encoded(TEXT[:512]))
+    offered, rows = candidates(512, causal=True), surveying._rows(task)
     found = surveying.survey(SplitModel(model), task, offered, True, lambda doing: None)
     outputs = []
     for path, module in model.named_modules():

@@ -102,7 +102,10 @@ def _verdict(measured: Mapping[str, Any]) -> str:
     own, dense, policy, budget = (measured[name] for name in ("own", "dense", "policy", "budget"))
     speed = f"{own['attention_seconds'] / policy['attention_seconds']:.1f}× as fast as the model's own"
     if measured["outcome"] == "dense":
-        return f"Nothing beats dense attention within this budget, so the policy keeps it. It is {speed}."
+        verdict = f"Nothing beats dense attention within this budget, so the policy keeps it.\nIt is {speed}."
+        if any(_is_close_call(trial, budget) for trial in measured["trials"] if (trial["kl"] or 0) > 0):
+            verdict += "\nRecall was within its noise of the budget, so a lower --recall may find more."
+        return verdict
     lines = [
         f"Attention is {speed}, and {dense['attention_seconds'] / policy['attention_seconds']:.1f}× as fast as Full().",
         "It holds the budget on text that the search did not use."
@@ -110,9 +113,11 @@ def _verdict(measured: Mapping[str, Any]) -> str:
         else "A bolder policy failed its check. This one holds the budget on that text, but no unused text was left to "
         "check it on: run foveate compare --policy on another.",
     ]
-    if (error := policy["recall_error"]) is not None:
-        doubt = ", too rough to tell whether other texts hold the budget" * (
-            policy["recall"] - error < budget["recall"]
-        )
-        lines.append(f"Its recall is {policy['recall']:.3f} ± {error:.3f} of the model's own{doubt}.")
+    if policy["recall"] is not None:
+        doubt = ": too close to the budget to tell for other texts" * _is_close_call(policy, budget)
+        lines.append(f"Its recall is {policy['recall']:.3f} ± {policy['recall_error']:.3f} of the model's own{doubt}.")
     return "\n".join(lines)
+
+
+def _is_close_call(trial: Mapping[str, Any], budget: Mapping[str, float]) -> bool:
+    return trial["recall"] is not None and abs(trial["recall"] - budget["recall"]) < trial["recall_error"]

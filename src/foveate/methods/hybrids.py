@@ -98,6 +98,8 @@ class ByLength(Hybrid):
         self.limits = (*self.lengths[1:], 2**30)  # the first length that each method does not take
 
     def forward(self, call: Call) -> Result:
+        if call.k.shape[2] < self.limits[0]:  # a short input would notice even the look-up
+            return run(self.methods[0], call)
         causal, needed = self._needed(call)
         if len(needed) == 1:
             return run(needed[0].method, call)

@@ -60,7 +60,8 @@ def tune(
     trials: dict[tuple[Plan, int], Trial] = {}
 
     def run(plan: Plan, stretch: int) -> Trial:
-        trials[plan, stretch] = judge.run(plan.name, Policy(found.by_length(plan.choices)), stretch)
+        if (plan, stretch) not in trials:
+            trials[plan, stretch] = judge.run(plan.name, Policy(found.by_length(plan.choices)), stretch)
         return trials[plan, stretch]
 
     with torch.inference_mode():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-WINDOW_SHARES = (2, 4, 8, 32)  # of the length
+WINDOW_SHARES = (4, 8, 32)  # of the length
 TOLERANCES = (0.005, 0.02, 0.05, 0.12, 0.25, 0.6, 1.5, 6)
 SHORTEST = 128  # below this length, nothing beats the fused kernel of dense attention
 ADAPTIVE_FROM = 1024  # its `dense_below`
@@ -56,7 +56,9 @@ def ladders(offered: Sequence[Candidate], costs: Costs) -> list[list[Plan]]:
     """Plans from the safest to the boldest: one candidate in all layers, family by family, and then mixtures."""
     others = [candidate for candidate in offered if candidate != DENSE]
     families = [[uniform(x, costs) for x in family] for _, family in groupby(others, lambda x: x.family)]
-    return [*families, mixtures(costs)]
+    # A window loses more recall than its error shows, so mixtures with none get a ladder of their own.
+    windowless = [{x: cost for x, cost in layer.items() if x.family != "window"} for layer in costs]
+    return [*families, mixtures(windowless), mixtures(costs)]
 
 
 def mixtures(costs: Costs) -> list[Plan]:

@@ -8,7 +8,8 @@ from foveate.analysis.tuning.candidates import Plan
 
 MARGIN = 0.7  # the share of the budget that the search spends, since another text may cost more
 GAIN = 0.97  # a plan must take at most this share of another's time to count as faster
-MOST_PROBES = 6  # on one ladder
+HOPELESS = 2  # times the error of a plan that has failed
+MOST_PROBES = 5  # on one ladder
 MOST_STRETCHES = 3  # of text
 
 
@@ -51,9 +52,7 @@ def choose(
 ) -> tuple[Plan, Trial | None]:
     """The plan, and its trial on a stretch that had no part in choosing it, if one was left."""
     for stretch in range(stretches):
-        best = dense
-        for ladder in ladders:
-            best = _fastest(ladder, best, lambda plan: budget.holds(run(plan, stretch), MARGIN))  # noqa: B023
+        best = _fastest(dense, ladders, lambda plan: budget.holds(run(plan, stretch), MARGIN))  # noqa: B023
         if best == dense or stretch + 1 == stretches:
             break
         if budget.holds(check := run(best, stretch + 1)):
@@ -63,16 +62,18 @@ def choose(
     return best, None
 
 
-def _fastest(ladder: Sequence[Plan], best: Plan, holds: Callable[[Plan], bool]) -> Plan:
-    """Bisect in the logarithm of the time, among the plans that would be a gain."""
-    for _ in range(MOST_PROBES):
-        if not (ladder := [plan for plan in ladder if plan.seconds < GAIN * best.seconds]):
-            break
-        times = [plan.seconds for plan in ladder]
-        middle = math.sqrt(max(times) * min(times))
-        place = min(range(len(ladder)), key=lambda place: abs(times[place] - middle))
-        if holds(plan := ladder[place]):
-            best, ladder = plan, ladder[place + 1 :]
-        else:
-            ladder = ladder[:place]
+def _fastest(best: Plan, ladders: Sequence[Sequence[Plan]], holds: Callable[[Plan], bool]) -> Plan:
+    """Bisect each ladder in the logarithm of the time, among the plans that would be a gain and have a chance."""
+    failed = math.inf  # the least error of a plan that did
+    for ladder in ladders:
+        for _ in range(MOST_PROBES):
+            if not (ladder := [x for x in ladder if x.seconds < GAIN * best.seconds and x.error <= HOPELESS * failed]):
+                break
+            times = [plan.seconds for plan in ladder]
+            middle = math.sqrt(max(times) * min(times))
+            place = min(range(len(ladder)), key=lambda place: abs(times[place] - middle))
+            if holds(plan := ladder[place]):
+                best, ladder = plan, ladder[place + 1 :]
+            else:
+                failed, ladder = min(failed, plan.error), ladder[:place]
     return best
