@@ -52,18 +52,18 @@ ROWS = CAUSAL | MASKED
 def training(name: str, *arguments: str, length: int = LENGTH) -> Any:
     method, extras = ROWS[name]
     own = ["--method", method.format(length=length), "--length", str(length), *extras.split()]
-    return EXAMPLE["Training"](EXAMPLE["parser"].parse_args([*own, *arguments]))
+    return EXAMPLE["Training"](EXAMPLE["parser"].parse_args([*arguments, *own]))
 
 
 def quality(name: str, arguments: list[str]) -> dict[str, float]:
-    text, recall = (training(name, "--task", task, *arguments) for task in ("text", "recall"))
+    text, recall = (training(name, *arguments, "--task", task) for task in ("text", "recall"))
     weights = sum(x.numel() for x in text.model.parameters())
     return {"weights": weights, "loss": text.run(lambda _: None)[0], "recall": recall.run(lambda _: None)[1]}
 
 
 def speed(name: str, arguments: list[str]) -> dict[str, float]:
     """Of whole steps, the optimiser included, at a length where the method matters."""
-    run = training(name, "--batch", "1", *arguments, length=TIMED_LENGTH)
+    run = training(name, *arguments, "--batch", "1", length=TIMED_LENGTH)
     run.step()
     seconds = median_seconds(run.step, run.device, budget=0.3)
     return {"tokens": TIMED_LENGTH / seconds, "mebibytes": peak_bytes(run.step, run.device) / 2**20}
@@ -86,6 +86,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--only", choices=phases)
     parser.add_argument("--results", type=Path, default=Path("build/training.jsonl"), help="to keep and resume from")
     options, passed = parser.parse_known_args(arguments)
+    given = vars(EXAMPLE["parser"].parse_args(passed))
+    for name in ("method", "task", "length", "global_tokens", "memory", "experts"):
+        if given[name] != EXAMPLE["parser"].get_default(name):
+            parser.error(f"the rows set --{name.replace('_', '-')}: run examples/train.py to choose your own")
     torch.set_num_threads(1)
 
     options.results.parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +100,10 @@ def main(arguments: list[str] | None = None) -> None:
         for name in options.rows:
             if (key := shlex.join([phase, *ROWS[name], *passed])) not in kept:
                 print(f"{phase} of {name}", file=sys.stderr)
-                kept[key] = phases[phase](name, passed)
+                try:
+                    kept[key] = phases[phase](name, passed)
+                except ValueError as error:
+                    parser.error(f"{name}: {error}")
                 with options.results.open("a") as file:
                     print(json.dumps([key, kept[key]]), file=file)
             results[name] |= kept[key]

@@ -148,3 +148,11 @@ def test_the_table_keeps_its_rows(tmp_path, capsys, monkeypatch):
     TABLE["main"]([*common, "--rows", "sinks", "nystrom"])
     second = capsys.readouterr()
     assert second.out.startswith(first) and "| nystrom |" in second.out and "sinks" not in second.err
+
+
+@pytest.mark.parametrize(("option", "message"), [("--memory=4", "the rows set --memory"), ("--heads=5", "dense: ")])
+def test_the_table_explains_bad_input(option, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    with pytest.raises(SystemExit):
+        TABLE["main"](["--results", str(tmp_path / "results.jsonl"), option])
+    assert message in capsys.readouterr().err
