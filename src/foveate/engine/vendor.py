@@ -45,9 +45,10 @@ def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, 
 def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring) -> Tensor:
     (batch, heads, q_len, size), scale = q.shape, scoring.scale
     mask = None if scoring.bias is None else scoring.bias.values.detach()
-    if q_len == 1 and q.is_cpu and mask is None:
+    if q_len == 1 and q.is_cpu and (mask is None or mask.shape[1] == 1):
         # A group's heads share one read of the keys.
-        return scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, size), k, v, scale=scale).reshape(q.shape)
+        rows = q.reshape(batch, k.shape[1], -1, size)
+        return scaled_dot_product_attention(rows, k, v, mask, scale=scale).reshape(q.shape)
     # Under `torch.compile` a comparison of sizes is symbolic, and SDPA wants a plain bool.
     is_causal = True if type(pattern) is Causal and q_len > 1 else False  # noqa: SIM210
     is_grouped = True if heads != k.shape[1] else False  # noqa: SIM210
