@@ -1,8 +1,11 @@
 """`foveate bench` races the same computation, and reports what it measured."""
 
 import gc
+import itertools
 import json
+import re
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +13,20 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import foveate as fv
-from foveate.analysis.bench import decoding, extremes, floor, ladder, methods, peers, race
+from foveate.analysis.bench import (
+    bench,
+    decoding,
+    extremes,
+    floor,
+    ladder,
+    methods,
+    page,
+    peers,
+    race,
+    sweeps,
+    targets,
+    turns,
+)
 from foveate.analysis.bench.floor import visible_pairs
 from foveate.cli import main
 
@@ -27,9 +43,9 @@ def quick(monkeypatch):
     monkeypatch.setattr(peers, "_flex", flex)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(gc, "collect", lambda: 0)
-    monkeypatch.setattr(race, "ROUNDS", 1)
+    monkeypatch.setattr(turns, "ROUNDS", 1)
     monkeypatch.setattr(floor.Rates, "measure", lambda *_: floor.Rates(1e11, 1e10))
-    for name, value in [("HUGE", 4096), ("GROWN", (1100, 2200))]:
+    for name, value in [("BURST", 1), ("HUGE", 4096), ("GROWN", (1100, 2200))]:
         monkeypatch.setattr(extremes, name, value)
 
 
@@ -73,8 +89,8 @@ def test_methods_share_their_timings_of_dense_attention(shapes, capsys, monkeypa
     status, out, _ = run(capsys, *names, "--device", "cpu", "--tokens", "128", "--json", *shapes)
     report = json.loads(out)
     assert status == 0 and [row["row"] for row in report["rows"]] == names and not report["sparse_geometric_means"]
-    # Two head sizes when causal and one when not, each with and without the backward pass.
-    assert sorted(prepared) == [False] * 2 + [True] * 4
+    # Two head sizes when causal, and one when not.
+    assert sorted(prepared) == [False, True, True]
     assert [row["row"] for row in report["rows"] if "backward" not in row] == ["adaptive", "adaptive-long"]
     for mode in ("forward", "backward"):
         rows = [row for row in report["rows"] if mode in row]
@@ -142,13 +158,133 @@ def test_the_tables_of_decoding(options, small_caches, capsys):
     assert ("3 × 205" in out) == ("--tokens" in options)
 
 
-def test_decoding_with_another_result_gives_no_figure(small_caches, monkeypatch):
+def test_decoding_with_another_result_gives_no_figure(small_caches, monkeypatch, capsys):
     monkeypatch.setattr(decoding, "scaled_dot_product_attention", lambda q, k, v, **_: q)
-    with pytest.raises(ArithmeticError, match="differ"):
-        main(["bench", "decode-long", "--device", "cpu"])
+    status, out, error = run(capsys, "decode-long", "--device", "cpu", "--json")
+    assert status == 1 and "decoding" not in json.loads(out) and "differ" in error
 
 
-@pytest.mark.parametrize(("arguments", "message"), [(["nope"], "unknown row 'nope'"), (["--tokens", "3"], "from 128")])
+def runner(name, setting, seconds, first, log):
+    """A contender whose calls take these seconds, on a clock that `timed` reads from their results."""
+    return turns.Runner(turns.Entry(name, setting, None, first), lambda _: lambda: log.append(setting) or next(seconds))
+
+
+def test_slow_contenders_get_three_samples_from_as_few_calls_as_can_be(monkeypatch):
+    monkeypatch.setattr(turns, "ROUNDS", 9)
+    monkeypatch.setattr(turns, "timed", lambda call, device: (None, call()))
+    log = []
+    runners = [
+        runner("quick", "a", itertools.repeat(0.05), 0.06, log),
+        runner("slow", "b", iter([3.0, 5.0]), 4.0, log),
+        runner("compiled", "c", iter([1.0, 1.1, 1.2]), 20.0, log),
+        runner("compiled", "d", iter([2.0]), 20.0, log),
+        runner("broken", "e", (1 / x for x in (1, 0)), 9.0, log),
+    ]
+    entries = turns.take_turns(runners, CPU)
+    assert "".join(log) == "abcde" + "abce" + "ac" + "a" * 7
+    assert [(x.setting, x.seconds) for x in entries.values()] == [("a", 0.05), ("b", 4.0), ("c", 1.1), ("e", None)]
+    assert entries["broken"].problem == "division by zero"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "room", "goes_on"),
+    [([0.1, 0.4], 4000, True), ([0.025, 0.4], 4000, False), ([0.1, 0.4], 3999, False), ([1.6, 1.6], 4000, False)],
+)
+def test_a_curve_ends_ahead_of_a_call_that_is_too_slow_or_too_large(seconds, room, goes_on):
+    curve = [{"length": n, "seconds": x, "peak_bytes": n, "problem": None} for n, x in zip((250, 1000), seconds)]
+    assert sweeps._affords(curve, 4000, room) == goes_on
+
+
+def test_a_sweep_has_every_method_and_times_no_wrong_result(capsys, monkeypatch):
+    def attention(q, k, v, method, right=fv.attention, **options):
+        factor = {"Window(127, 0)": 1.01, "Nystrom": torch.nan}
+        return right(q, k, v, method, **options) * factor.get(repr(method), factor.get(type(method).__name__, 1))
+
+    monkeypatch.setattr(fv, "attention", attention)
+    status, out, _ = run(capsys, "throughput", "--device", "cpu", "--tokens", "128", "--no-backward", "--json")
+    report = json.loads(out)
+    missing = set(methods.MAKERS) - {point["name"] for point in report["throughput"] if point["seconds"]}
+    assert status == 1 and missing == {"window-128", "nystrom", *sweeps.RESIZED} and len(report["failures"]) == 2
+
+
+def test_a_page_is_redrawn_from_its_json_and_a_failed_row_costs_no_other(small_caches, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(methods.METHOD_ROWS, "nystrom", lambda size, vary: "Nystrom(0)")
+    monkeypatch.setattr(sweeps, "LENGTHS", (128, 160, 1024))
+    rows = "nystrom", "sinks", "pooled", "adaptive", "decode-long", "decode-window", "planning", "lengths"
+    first, second = tmp_path / "first.md", tmp_path / "second.md"
+    status, out, error = run(capsys, *rows, "--device", "cpu", "--tokens", "160", "--json", "--page", str(first))
+    report, text = json.loads(out), first.read_text(encoding="utf-8")
+    assert status == 1 and list(report["failures"]) == ["nystrom"] and "nystrom was not measured" in error
+    assert {point["length"] for point in report["lengths"]} == {128, 160}
+    headings = "Not measured", "Targets", "Time and memory against length", "The ladder", "Other methods", "Decoding"
+    assert re.findall("^## (.*)", text, re.MULTILINE) == [*headings, "Small calls, planning and growth"]
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
+        assert len({len(re.findall(r"(?<!\\)\|", line)) for line in table.splitlines()}) == 1
+    assert [(tmp_path / name).read_bytes()[1:4] for name in re.findall(r"!\[.*\]\((.*)\)", text)] == [b"PNG"] * 2
+
+    (saved := tmp_path / "saved.json").write_text(out)
+    monkeypatch.setattr(race.Race, "enter", None)
+    monkeypatch.setattr(page.curves, "draw", lambda points, quantity, path: path.write_text(quantity))
+    assert "ms by length" in run(capsys, "--from", str(saved), "--page", str(second))[1]
+    assert second.read_text(encoding="utf-8") == text.replace("(first-", "(second-")
+
+    def draw_one(points, quantity, path):
+        path.write_text("new")
+        if quantity == "memory":
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(page.curves, "draw", draw_one)
+    second.write_text("old")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "No space left" in run(capsys, "--from", str(saved), "--page", str(second))[2]
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("device", "verdict"),
+    [
+        ("cpu", "| ≥ 2× | 0.80× (sinks): **missed** by 2 of 3 |"),
+        ("cuda", "| ≥ 1× | 0.80× (sinks): **missed** by 1 of 3 |"),
+    ],
+)
+def test_a_page_shows_losses_and_missed_targets(device, verdict, tmp_path):
+    report = bench(["sinks", "strided", "dilated"], device="cpu", length=128, backward=False)
+    report["environment"]["device"] = device
+    for row, ratio in zip(report["rows"], (0.8, 1.5, 2)):
+        row["forward"]["foveate"]["seconds"], row["forward"]["peers"][1]["seconds"] = 1, ratio
+        row["forward"]["speedup"] = ratio
+    text = page.markdown(report, tmp_path / "page.md")
+    assert verdict in text and "| **0.80× masked SDPA** |" in text and "| 1.50× masked SDPA |" in text
+    assert "Behind a peer: sinks." in text and {*targets.CHOOSING, *targets.SUMMING} < set(methods.METHOD_ROWS)
+
+
+def test_what_is_measured_within_the_minutes_is_kept(monkeypatch):
+    done = []
+    monkeypatch.setattr(time, "monotonic", lambda: 61.0 * any("512 tokens" in doing for doing in done))
+    report = bench(["lengths", "planning"], device="cpu", backward=False, minutes=1, progress=done.append)
+    assert {point["length"] for point in report["lengths"]} == {128}
+    assert list(report["failures"]) == ["lengths", "planning"]
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"rows": 3, "failures": null}', "[" * 10**5], ids=lambda x: x[:9])
+def test_a_file_that_is_no_result_is_refused(text, tmp_path, capsys):
+    (saved := tmp_path / "saved.json").write_text(text)
+    status, out, error = run(capsys, "--from", str(saved), "--page", str(tmp_path / "page.md"))
+    assert (status, out) == (1, "") and "is not a result" in error and list(tmp_path.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nope"], "unknown row 'nope'"),
+        (["--tokens", "3"], "from 128"),
+        (["--minutes", "0"], "more than 0"),
+        (["--page", "page.txt"], "must end in"),
+        (["--page", "no/such/folder.md"], "cannot write"),
+        (["--from", "no-such.json"], "cannot read"),
+        (["sinks", "--from", "saved.json"], "measures nothing"),
+    ],
+)
 def test_bad_input_gets_one_line(arguments, message, capsys):
     status, out, error = run(capsys, *arguments)
     assert status == 1 and out == "" and message in error and error.count("\n") == 1

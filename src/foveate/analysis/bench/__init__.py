@@ -1,8 +1,10 @@
 """The ladder: foveate beside its peers, row by row, with the distance to what the hardware could do."""
 
 import statistics
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +12,16 @@ import torch
 from foveate.analysis.bench.decoding import DECODING_SIZES, decode_row, decode_window
 from foveate.analysis.bench.extremes import EXTREMES
 from foveate.analysis.bench.floor import Rates, visible_pairs
-from foveate.analysis.bench.ladder import ROWS, make_row
-from foveate.analysis.bench.methods import METHOD_ROWS, make_method_row
-from foveate.analysis.bench.race import Entry, Race, Yardsticks
+from foveate.analysis.bench.methods import MAKERS
+from foveate.analysis.bench.race import Race, Yardsticks, random_tensors
+from foveate.analysis.bench.sweeps import lengths, throughput
+from foveate.analysis.bench.turns import Entry
+from foveate.analysis.labels import cause
 from foveate.analysis.measuring import environment, usable_device
 
-MAKERS = dict.fromkeys(ROWS, make_row) | dict.fromkeys(METHOD_ROWS, make_method_row)
 OTHERS = {"decode-window": decode_window, **EXTREMES}
-NAMES = (*MAKERS, *DECODING_SIZES, *OTHERS)
+SWEEPS = {"throughput": throughput, "lengths": lengths}
+NAMES = (*MAKERS, *DECODING_SIZES, *OTHERS, *SWEEPS)
 SHORTEST, LONGEST = 128, 2**17
 LONGEST_WITH_MASKS = 16384  # a dense bias of this length takes 8 GiB
 GENERAL_PEERS = ("FlexAttention", "masked SDPA")  # those that take any pattern
@@ -31,9 +35,13 @@ def bench(
     random_shapes: int | None = None,
     backward: bool = True,
     peers: bool = True,
+    minutes: float | None = None,
     progress: Callable[[str], None] = lambda doing: None,
 ) -> dict[str, Any]:
-    """Run the named rows, or all of them. The result is what `foveate bench --json` prints."""
+    """Run the named rows, or all of them. The result is what `foveate bench --json` prints.
+
+    A row that fails, or is not done within `minutes`, is listed under `failures`, and costs no other.
+    """
     place, names = usable_device(device), list(dict.fromkeys(names or NAMES))
     dtype = torch.float32 if place.type == "cpu" else torch.bfloat16
     for name in names:
@@ -42,29 +50,53 @@ def bench(
     longest = LONGEST_WITH_MASKS if peers and place.type == "cpu" else LONGEST
     if length is not None and not SHORTEST <= length <= longest:
         raise ValueError(f"the length must be from {SHORTEST} to {longest:,}, not {length:,}")
+    if minutes is not None and not minutes > 0:
+        raise ValueError(f"the minutes must be more than 0, not {minutes}")
 
+    start, rates, yardsticks = time.monotonic(), Rates.measure(place, dtype), Yardsticks()
+    modes = ("forward", "backward") if backward else ("forward",)
+
+    def announce(*doing: str) -> None:
+        if minutes is not None and time.monotonic() - start > 60 * minutes:
+            raise ValueError(f"the limit of {minutes:g} minutes was reached")
+        progress(", ".join(doing))
+
+    def race_row(name: str) -> dict[str, Any]:
+        row = MAKERS[name](name, place, random_shapes, length)
+        race, pairs = Race(row, random_tensors(row.size, place, dtype), peers), visible_pairs(row, place)
+        result = {"row": name, "method": repr(row.subject), "label": row.label, "kind": row.kind, **row.size._asdict()}
+        for mode in modes if row.has_gradients else ("forward",):
+            entries = race.run(mode == "backward", yardsticks, partial(announce, name, mode))
+            result[mode] = _standings(entries, rates.floor(row, pairs, dtype, mode == "backward"))
+        return result | {"pairs": pairs, "density": race.density()}
+
+    def measure(name: str) -> tuple[str, Iterable[dict[str, Any]]]:
+        """Where in the report its results go, and the results."""
+        if name in MAKERS:
+            return "rows", [race_row(name)]
+        if name in DECODING_SIZES:
+            return "decoding", [decode_row(name, place, dtype, rates, random_shapes, length, peers)]
+        if name in SWEEPS:
+            return name, SWEEPS[name](place, dtype, length, modes, partial(announce, name))
+        return name.replace("-", "_"), OTHERS[name](place, dtype)
+
+    report: dict[str, Any] = {"environment": environment(place), "dtype": str(dtype).removeprefix("torch.")}
+    report |= {"tokens": length, "random_shapes": random_shapes, "rates": rates._asdict(), "rows": [], "failures": {}}
+    for name in names:
+        try:
+            announce(name)
+            part, results = measure(name)
+            for result in results:  # a sweep that is cut short keeps what it has
+                report.setdefault(part, []).append(result)
+                if result.get("problem"):
+                    where = f"{name}, {result['name']}, {result['length']:,} tokens, {result['mode']}"
+                    report["failures"][where] = result["problem"]
+        except Exception as error:
+            report["failures"][name] = cause(error)
     # On a GPU, biased rows count among the sparse ones.
     counted = ["sparse"] if place.type == "cpu" else ["sparse", "biased"]
-    rates, rows = Rates.measure(place, dtype), []
-    yardsticks: Yardsticks = {}
-    for row in [MAKERS[name](name, place, random_shapes, length) for name in names if name in MAKERS]:
-        race, pairs = Race(row, place, dtype, peers, yardsticks), visible_pairs(row, place)
-        result = {"row": row.name, "method": repr(row.subject), "kind": row.kind, **row.size._asdict()}
-        trains = backward and (row.method is None or row.method.has_gradients)
-        for mode in ("forward", "backward") if trains else ("forward",):
-            entries = race.run(mode == "backward", lambda doing: progress(f"{row.name}, {mode}: {doing}"))  # noqa: B023
-            result[mode] = _standings(entries, rates.floor(row, pairs, dtype, mode == "backward"))
-        rows.append(result | {"pairs": pairs, "density": race.density()})
-    report: dict[str, Any] = {"environment": environment(place), "dtype": str(dtype).removeprefix("torch.")}
-    report["rates"] = rates._asdict()
-    report |= {"rows": rows, "sparse_geometric_means": _means([row for row in rows if row["kind"] in counted])}
-    for name in [name for name in DECODING_SIZES if name in names]:
-        progress(name)
-        report.setdefault("decoding", []).append(decode_row(name, place, dtype, rates, random_shapes, length, peers))
-    for name in [name for name in OTHERS if name in names]:
-        progress(name)
-        report[name.replace("-", "_")] = OTHERS[name](place, dtype)
-    return report
+    report["sparse_geometric_means"] = _means([row for row in report["rows"] if row["kind"] in counted])
+    return report | {"seconds": time.monotonic() - start}
 
 
 def _standings(entries: list[Entry], floor: float | None) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate.analysis.bench.race import SHORTEST_SAMPLE, check_agreement
+from foveate.analysis.bench.race import check_agreement
 from foveate.analysis.bench.searches import Search, Workload, searches_for
+from foveate.analysis.bench.turns import SHORTEST_SAMPLE
 from foveate.analysis.labels import cause
 from foveate.analysis.measuring import environment, timed, usable_device
 from foveate.files import check_writable, replacing

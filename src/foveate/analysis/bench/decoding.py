@@ -1,7 +1,7 @@
 """One new token against a paged cache, beside SDPA on a contiguous one."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -28,19 +28,28 @@ CHUNK = 8192  # tokens in one step of filling
 ROUNDS = 11
 INT8_ERROR = 0.05  # of the result's norm
 
+Step = Callable[[], tuple[Tensor, dict[str, float]]]  # decodes the token once, and gives its result and figures
+
 
 def decode_row(
     name: str, device: torch.device, dtype: torch.dtype, rates: Rates, seed: int | None, length: int | None, peers: bool
 ) -> dict[str, Any]:
-    """The caches are large, so each is made, timed and dropped before the next."""
+    """The two paged caches and the contiguous one take turns."""
     size = Draw(name, seed).size(DECODING_SIZES[name])
     tokens = _Tokens(size._replace(length=length or size.length), device, dtype)
-    expected, peer_seconds = _contiguous(tokens) if peers else (None, None)
+    steps = {"own": _paged(tokens, None), "int8": _paged(tokens, torch.int8)}
+    steps |= {"sdpa": _contiguous(tokens)} if peers else {}
+    outs = {storage: step()[0] for storage, step in steps.items()}
+    for storage in ("own", "int8"):
+        check_agreement([outs.get("sdpa", outs["own"])], [outs[storage]], INT8_ERROR if storage == "int8" else None)
+    turns = [[step()[1] for step in steps.values()] for _ in range(ROUNDS)]
+    medians = {
+        storage: {figure: statistics.median(sample[figure] for sample in samples) for figure in samples[0]}
+        for storage, samples in zip(steps, zip(*turns))
+    }
+    peer_seconds = medians.pop("sdpa")["seconds"] if peers else None
     row: dict[str, Any] = {"row": name, **tokens.size._asdict(), "sdpa_seconds": peer_seconds}
-    for storage, stored in [("own", None), ("int8", torch.int8)]:
-        out, figures = _paged(tokens, stored)
-        expected = out if expected is None else expected
-        check_agreement([expected], [out], INT8_ERROR if stored else None)
+    for storage, figures in medians.items():
         row[storage] = figures | {
             "speedup": peer_seconds and peer_seconds / figures["seconds"],
             "share_of_copy_rate": figures["nbytes"] / figures["seconds"] / rates.bytes_per_second,
@@ -92,7 +101,7 @@ class _Tokens:
         return sequences
 
 
-def _paged(tokens: _Tokens, stored: torch.dtype | None) -> tuple[Tensor, dict[str, float]]:
+def _paged(tokens: _Tokens, stored: torch.dtype | None) -> Step:
     pages = tokens.size.batch * pages_for(tokens.size.length)
     cache, q = PagedCache(Causal(), dtype=stored, pages=pages), tokens.new[0]
     sequences = tokens.fill(cache)
@@ -104,19 +113,18 @@ def _paged(tokens: _Tokens, stored: torch.dtype | None) -> tuple[Tensor, dict[st
         cache.step.writes(q.device)
         cache.step.visits(Causal(), q.shape[1], q.device)
 
-    samples = []
-    for _ in range(ROUNDS):
+    def step() -> tuple[Tensor, dict[str, float]]:
         shared = timed(begin, tokens.device)[1]
         out, seconds = timed(partial(cache.attend, *tokens.new), tokens.device)
-        samples.append((seconds, shared))
         for sequence in sequences:
             cache.roll_back(sequence, 1)
-    seconds, shared = map(statistics.median, zip(*samples))
-    return out, {"seconds": seconds, "shared_seconds": shared, "nbytes": cache.nbytes}
+        return out, {"seconds": seconds, "shared_seconds": shared, "nbytes": cache.nbytes}
+
+    return step
 
 
-def _contiguous(tokens: _Tokens) -> tuple[Tensor, float]:
-    """The result and seconds of SDPA, with a group's heads as heads or as rows, whichever is faster."""
+def _contiguous(tokens: _Tokens) -> Step:
+    """SDPA, with a group's heads as heads or as rows, whichever is faster."""
     (batch, _, kv_heads, length, features), (q, *new) = tokens.size, tokens.new
     k, v = held = q.new_empty(2, batch, kv_heads, length, features)
     held[:, :, :, -1:] = torch.stack(new)
@@ -126,4 +134,9 @@ def _contiguous(tokens: _Tokens) -> tuple[Tensor, float]:
     as_heads = partial(scaled_dot_product_attention, q, k, v, enable_gqa=True)
     as_rows = partial(scaled_dot_product_attention, q.view(batch, kv_heads, -1, features), k, v)
     fastest = min(as_heads, as_rows, key=partial(median_seconds, device=tokens.device))
-    return fastest().reshape(q.shape), median_seconds(fastest, tokens.device, repeats=ROUNDS)
+
+    def step() -> tuple[Tensor, dict[str, float]]:
+        out, seconds = timed(fastest, tokens.device)
+        return out.reshape(q.shape), {"seconds": seconds}
+
+    return step

@@ -8,6 +8,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import foveate
+from foveate.analysis.bench.ladder import CPU_SIZE
+from foveate.analysis.bench.race import random_tensors
 from foveate.analysis.measuring import median_seconds, medians_in_turns, peak_bytes
 from foveate.patterns import Causal, Pattern, Sinks, Window
 from foveate.planning import Packing, Shape
@@ -48,13 +50,12 @@ def growth(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
     """By what factors pairs, time and memory grow at ten times the length, forward and backward."""
     found = []
     for pattern, width in [(WINDOW, 128), (SINKS, 1028)]:
-        figures = []
-        for length in GROWN:
-            *inputs, d_out = torch.randn(4, 1, 8, length, 64, device=device, dtype=dtype)
-            step = partial(_train, pattern, [x.requires_grad_() for x in inputs], d_out)
-            memory = peak_bytes(step, device)
-            figures.append((length * width - width * (width - 1) // 2, median_seconds(step, device, budget=1), memory))
-        factors = dict(zip(("pairs", "time", "memory"), (long / short for short, long in zip(*figures))))
+        tensors = [random_tensors(CPU_SIZE._replace(length=length), device, dtype) for length in GROWN]
+        steps = [partial(_train, pattern, [x.requires_grad_() for x in inputs], d_out) for *inputs, d_out in tensors]
+        pairs = [length * width - width * (width - 1) // 2 for length in GROWN]
+        memory = [peak_bytes(step, device) for step in steps]
+        figures = pairs, medians_in_turns(steps, device, 5), memory
+        factors = dict(zip(("pairs", "time", "memory"), (long / short for short, long in figures)))
         found.append({"method": repr(pattern), "tokens": GROWN, **factors})
     return found
 

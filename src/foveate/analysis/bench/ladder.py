@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -71,9 +72,26 @@ class Row:
     pair_bias: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # the same for head `h`, `i` and `j`
     method: Method | None = None  # what foveate runs in place of the pattern, which is then dense
 
+    @staticmethod
+    def dense(name: str, size: Size, causal: bool, method: Method | None = None) -> "Row":
+        if causal:
+            return Row(name, size, Causal(), lambda i, j: j <= i, method=method)
+        return Row(name, size, Full(), lambda i, j: i + j >= 0, method=method)
+
     @property
     def subject(self) -> Pattern | Method:
         return self.pattern if self.method is None else self.method
+
+    @property
+    def label(self) -> str:
+        """Its subject, with long lists of numbers left out, and what else the call is given."""
+        text = re.sub(r"([\[(])(?:[\d.]+, ){4,}[\d.]+([\])])", r"\1…\2", repr(self.subject))
+        text += f", {len(self.document_lengths)} documents" if self.document_lengths else ""
+        return text if self.bias is None else f"{text}, {type(self.bias).__name__}"
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.method is None or self.method.has_gradients
 
     @property
     def kind(self) -> str:
@@ -103,10 +121,12 @@ class Draw(random.Random):
         return Size(size.batch, kv_heads * group * (size.heads // size.kv_heads), kv_heads, shorter, size.head_size)
 
 
-def make_row(name: str, device: torch.device, seed: int | None = None, length: int | None = None) -> Row:
+def make_row(
+    name: str, device: torch.device, seed: int | None = None, length: int | None = None, size: Size | None = None
+) -> Row:
     """The row as published or, with a `seed`, with its length, heads and the pattern's sizes redrawn."""
     draw = Draw(name, seed)
-    vary, size = draw.vary, draw.size(CPU_SIZE if device.type == "cpu" else GPU_SIZES[name])
+    vary, size = draw.vary, size or draw.size(CPU_SIZE if device.type == "cpu" else GPU_SIZES[name])
     if name in GRIDS:
         grid = GRIDS[name][device.type != "cpu"]
         if seed is not None or length is not None:
@@ -122,7 +142,7 @@ def make_row(name: str, device: torch.device, seed: int | None = None, length: i
 
     match name:
         case "causal-8k":
-            return Row(name, size, Causal(), lambda i, j: j <= i)
+            return Row.dense(name, size, True)
         case "window-4096":
             return window(vary(4096) - 1, 0)
         case "window-128":

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from foveate.analysis.bench.ladder import CPU_SIZE, LINEAR_HEAD_SIZES, Draw, Row, Size
+from foveate.analysis.bench.ladder import CPU_SIZE, LINEAR_HEAD_SIZES, ROWS, Draw, Row, Size, make_row
 from foveate.methods import Method
 from foveate.parsing import parse
-from foveate.patterns import Causal, Full
+from foveate.patterns import Full
 
 LONG_CPU_SIZE = CPU_SIZE._replace(length=16384)
 GPU_SIZE = Size(1, 16, 16, 32768, 64)
@@ -38,21 +38,23 @@ METHOD_ROWS: dict[str, Callable[[Size, Callable[[int], int]], str]] = {
 }
 
 
-def make_method_row(name: str, device: torch.device, seed: int | None = None, length: int | None = None) -> Row:
+def make_method_row(
+    name: str, device: torch.device, seed: int | None = None, length: int | None = None, size: Size | None = None
+) -> Row:
     """The row as published or, with a `seed`, with its length, heads and the method's sizes redrawn."""
     if device.type == "cpu":
-        size = CPU_SIZE if name in (*LINEAR_HEAD_SIZES, "adaptive") else LONG_CPU_SIZE
+        published = CPU_SIZE if name in (*LINEAR_HEAD_SIZES, "adaptive") else LONG_CPU_SIZE
     else:
-        size = GPU_SIZES.get(name, GPU_SIZE)
+        published = GPU_SIZES.get(name, GPU_SIZE)
     # One draw serves all of these rows, so that they can share their timings of dense attention.
-    size = Draw("methods", seed).size(size)
+    size = size or Draw("methods", seed).size(published)
     size = size._replace(length=length or size.length, head_size=LINEAR_HEAD_SIZES.get(name, size.head_size))
     method = parse(METHOD_ROWS[name](size, Draw(name, seed).vary))
     assert isinstance(method, Method)
-    method.to(device)
-    if method.is_causal(Full()):
-        return Row(name, size, Causal(), lambda i, j: j <= i, method=method)
-    return Row(name, size, Full(), lambda i, j: i + j >= 0, method=method)
+    return Row.dense(name, size, method.is_causal(Full()), method.to(device))
+
+
+MAKERS = dict.fromkeys(ROWS, make_row) | dict.fromkeys(METHOD_ROWS, make_method_row)
 
 
 def _decays(heads: int) -> list[float]:

@@ -48,14 +48,14 @@ class Peer(NamedTuple):
 
 def peers_for(row: Row, device: torch.device, dtype: torch.dtype) -> list[Peer]:
     if row.method is not None:
-        peers = [peer._replace(name="dense SDPA", is_yardstick=True) for peer in _dense_peers(row, device)]
+        peers = [peer._replace(is_yardstick=True) for peer in dense_peers(row, device, "dense SDPA")]
         if row.kind == "linear" and device.type == "cuda" and find_spec("fla"):
             peers += [Peer("flash-linear-attention", name, partial(_fla, name)) for name in ("chunk", "fused_chunk")]
         return peers
     blocks = (128, 32) if device.type == "cpu" else (128, 64)
     peers = [Peer("FlexAttention", f"blocks of {block}", partial(_flex, row, block, device)) for block in blocks]
     if row.kind == "dense":
-        peers += _dense_peers(row, device)
+        peers += dense_peers(row, device, "SDPA")
     elif device.type == "cpu" or isinstance(row.pattern, Full):
         peers.append(Peer("masked SDPA", "", partial(_masked_sdpa, row, device, dtype)))
         if row.document_lengths:
@@ -71,10 +71,10 @@ def peers_for(row: Row, device: torch.device, dtype: torch.dtype) -> list[Peer]:
     return peers
 
 
-def _dense_peers(row: Row, device: torch.device) -> list[Peer]:
+def dense_peers(row: Row, device: torch.device, name: str) -> list[Peer]:
     backends = {"flash": SDPBackend.FLASH_ATTENTION}
     backends |= {"cuDNN": SDPBackend.CUDNN_ATTENTION} if device.type == "cuda" else {}
-    return [Peer("SDPA", name, partial(_sdpa, backend, row.pattern.is_causal())) for name, backend in backends.items()]
+    return [Peer(name, kind, partial(_sdpa, backend, row.pattern.is_causal())) for kind, backend in backends.items()]
 
 
 def _flex(row: Row, block: int, device: torch.device) -> Attend:
