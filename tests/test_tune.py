@@ -144,12 +144,12 @@ def test_a_layers_error_is_the_change_in_its_projection_against_the_residual_str
     found = surveying.survey(SplitModel(model), task, offered, True, lambda doing: None)
     outputs = []
     for path, module in model.named_modules():
-        if path.endswith((f".1.{projection}", f".1.self_attn.{projection}", ".1")):
+        if path.endswith((f".1.{projection}", f".1.self_attn.{projection}", ".0")):
             module.register_forward_hook(lambda module, inputs, output: outputs.append(output[0][rows]))
     for method in (None, fv.ByLength({0: None, 128: fv.parse(offered[-1].text)})):
         fv.hf.apply(model, [None, method, None])(task.tokens[None])
-    dense, stream, windowed, _ = outputs
-    expected = ((windowed - dense).square().sum(1) / stream.square().sum(1)).mean()
+    before, dense, _, windowed = outputs
+    expected = ((windowed - dense).square().sum(1) / (before + dense).square().sum(1)).mean()
     assert found.costs[1][offered[-1]].error == pytest.approx(float(expected), rel=1e-4)
     assert found.costs[1][DENSE].error == 0
 

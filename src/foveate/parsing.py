@@ -5,8 +5,9 @@ import difflib
 import inspect
 import operator
 import reprlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ def parse(text: str, *, most_weights: int = MOST_WEIGHTS) -> Pattern | Method:
     kinds = [type(node) for node in ast.walk(tree)]
     if max(kinds.count(ast.Call), 1 + kinds.count(ast.BinOp) + kinds.count(ast.UnaryOp)) > MOST_METHODS:
         raise ValueError(f"a method's text may combine {MOST_METHODS} methods at most")
-    with _fresh_weights(most_weights):
+    with torch.device("cpu"), _FreshWeights(most_weights):
         method = _build(tree, text.strip(), 0)
     if not isinstance(method, Pattern | Method):
         raise ValueError(f"{method!r} is a feature map, not a method: write Linear({method!r}, causal=...)")
@@ -97,7 +98,7 @@ def _build(node: ast.expr, text: str, depth: int) -> Any:
     try:
         signature.bind(*args, **kwargs)
         return _BUILDERS[name](*args, **kwargs)
-    except TypeError as error:
+    except (TypeError, OverflowError, RuntimeError) as error:  # the last two: absurd sizes
         raise ValueError(f"{usage}: {error}") from None
 
 
@@ -137,31 +138,29 @@ def _literal(node: Any, owner: str) -> Any:
         raise ValueError(f"the arguments of {owner} must be literal numbers, strings or lists") from None
 
 
-@contextmanager
-def _fresh_weights(most: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _Budget(most):
-        # `torch.manual_seed` would seed the GPUs too.
-        torch.default_generator.manual_seed(0)
-        yield
+class _FreshWeights(TorchFunctionMode):
+    """Counts each new tensor before it is allocated, and draws from a generator of its own: threads share PyTorch's."""
 
-
-class _Budget(TorchFunctionMode):
-    """Counts each new tensor before it is allocated, whichever method asks for it."""
-
-    MAKERS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn)
+    MAKERS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.eye)
+    DRAWERS = (torch.rand, torch.randn)
 
     def __init__(self, most: int) -> None:
         super().__init__()
-        self.most, self.spent = most, 0
+        self.most, self.spent, self.generator = most, 0, torch.Generator().manual_seed(0)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in self.MAKERS:
-            self.spent += function(*args, **kwargs | {"device": "meta"}).numel()
+        if function in self.MAKERS + self.DRAWERS:
+            # Drawing on the meta device would import Dynamo, which takes seconds.
+            outline = torch.empty if function in self.DRAWERS else partial(function, **kwargs)
+            self.spent += outline(*args, device="meta").numel()
             if self.spent > self.most:
                 raise ValueError(
                     f"a method's text may make {self.most:,} weights at most: build a larger one in Python"
                 )
+        # The functions of `nn.init` always name their generator.
+        if ("generator" in kwargs or function in self.DRAWERS) and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self.generator}
         return function(*args, **kwargs)
 
 

@@ -61,7 +61,7 @@ class Policy:
                         parsed[text] = parse(text, most_weights=MOST_WEIGHTS // count)
                 parts = {length: parsed[text] for length, text in layer.items()}
                 methods.append(parts[0] if list(parts) == [0] else ByLength(parts))
-            except (ValueError, TypeError, OverflowError, RuntimeError) as error:  # the last two: absurd sizes
+            except (ValueError, TypeError) as error:
                 raise ValueError(f"layer {number}: {error}") from None
         return methods
 

@@ -40,7 +40,9 @@ def tune(
     hidden_error: Annotated[
         float, Option(metavar="SHARE", help="For a checkpoint with no head: the most error of the last hidden states.")
     ] = Budget.hidden_error,
-    output: Annotated[Path, Option(metavar="FILE", help="Where to write the policy, as .json.")] = Path("policy.json"),
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="Where to write the policy, as .json.")
+    ] = Path("policy.json"),
     device: options.Device = None,
     dtype: options.Dtype = None,
     json: options.Json = False,

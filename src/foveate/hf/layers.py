@@ -71,6 +71,12 @@ def is_causal(layer: nn.Module) -> bool:
     return bool(declared and getattr(getattr(layer, "config", None), "is_causal", True))
 
 
+def leaves_causality_to_kernel(layer: nn.Module) -> bool:
+    """PaliGemma's layers get a causal mask, but say that they are not causal. Without the mask, they see both ways."""
+    is_asked = getattr(getattr(layer, "config", None), "use_bidirectional_attention", None) in (True, "all")
+    return is_asked and not getattr(layer, "is_causal", True)
+
+
 def is_local(layer: nn.Module) -> bool:
     """Whether the model keeps this layer to a window or to chunks, as far as it tells before it runs."""
     config, index = getattr(layer, "config", None), getattr(layer, "layer_idx", None)

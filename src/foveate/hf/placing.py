@@ -27,7 +27,10 @@ def placements(model: nn.Module, choice: Choice | Sequence[Choice] | Policy) -> 
     listed: Sequence[Any] = choice if isinstance(choice, list | tuple) else [choice] * len(layers)
     if len(listed) != len(layers):
         raise ValueError(f"{type(model).__name__} has {len(layers)} self-attention layers, not {len(listed)}")
-    placed = {layer: _for_layer(checked_method(one), layer) for layer, one in zip(layers, listed)}
+    placed, equals = {}, dict[Pattern | Method, Pattern | Method]()
+    for layer, one in zip(layers, listed):
+        # Layers with the very same pattern share what they work out.
+        placed[layer] = equals.setdefault(own := _for_layer(checked_method(one), layer), own)
     asked = [one for one in listed if isinstance(one, Method)]
     if asked and not any(isinstance(one, Method) for one in placed.values()):
         problem = f"{asked[0]!r} changes nothing in {type(model).__name__}: it leaves layers with a window as they are"

@@ -29,41 +29,46 @@ def last_pairs(layer: nn.Module) -> int:
 
 
 class Residuals:
-    """Follows changes in an attention's output through its projection, to the end of its block.
+    """Sets changes in an attention's output, once projected, against the residual stream that they join.
 
-    Models name the projection in many ways, so it is taken to be the next matrix to run on an input of that width.
+    That is the block's input plus the projection. The block's output would hide a first layer's errors, which its
+    feed-forward part magnifies. Models name the projection in many ways, so it is taken to be the next matrix to run on
+    an input of that width.
     """
 
     def __init__(self, rows: Tensor) -> None:
         self._rows = rows
         self._changes: Tensor | None = None
-        self._is_projected = False
+        self._input: Tensor
         self._report: Callable[[list[float]], None]
 
     def follow(self, changes: Tensor, report: Callable[[list[float]], None]) -> None:
         """For `(changes, rows, features)`, report each one's mean squared size as a share of the residual stream's."""
-        self._changes, self._report, self._is_projected = changes, report, False
+        self._changes, self._report = changes, report
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as hooks:
             for path in block_paths(model):
-                hooks.enter_context(model.get_submodule(path).register_forward_hook(self._finish))
+                hooks.enter_context(model.get_submodule(path).register_forward_pre_hook(self._enter, with_kwargs=True))
             for module in model.modules():
                 if getattr(getattr(module, "weight", None), "ndim", 0) == 2:
-                    hooks.enter_context(module.register_forward_pre_hook(self._project))
+                    hooks.enter_context(module.register_forward_hook(self._project))
             yield
 
-    def _project(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        changes = self._changes
-        if changes is not None and not self._is_projected and inputs and inputs[0].shape[-1] == changes.shape[2]:
-            self._is_projected = True
-            # The difference takes the bias away.
-            self._changes = module.forward(changes).float() - module.forward(torch.zeros_like(changes[:1])).float()
+    def _enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._input = self._sampled(args[0] if args else kwargs["hidden_states"])
 
-    def _finish(self, block: nn.Module, inputs: Any, output: Any) -> None:
-        if self._changes is not None:
-            stream = (output if isinstance(output, Tensor) else output[0]).flatten(0, -2)[self._rows].float()
-            shares = self._changes.float().square().sum(2) / stream.square().sum(1).clamp(min=1e-30)
-            self._changes = None
-            self._report(shares.mean(1).tolist())
+    def _project(self, module: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
+        changes = self._changes
+        if changes is None or not inputs or inputs[0].shape[-1] != changes.shape[2]:
+            return
+        self._changes, stream = None, self._sampled(output)
+        if stream.shape == self._input.shape:
+            stream = stream + self._input
+        # The difference takes the bias away.
+        projected = module.forward(changes).float() - module.forward(torch.zeros_like(changes[:1])).float()
+        self._report((projected.square().sum(2) / stream.square().sum(1).clamp(min=1e-30)).mean(1).tolist())
+
+    def _sampled(self, x: Tensor) -> Tensor:
+        return x.flatten(0, -2)[self._rows].float()

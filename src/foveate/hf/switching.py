@@ -9,12 +9,13 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from foveate.hf import buckets
-from foveate.hf.layers import check_switchable, parts
+from foveate.hf.layers import check_switchable, leaves_causality_to_kernel, parts, self_attention_layers
 from foveate.hf.placing import Choice, placements
 from foveate.policy import Policy
 
 NAME = "foveate"
 _KEPT_MANAGER = "_cached_continuous_batching_manager"  # its blocks hold keys that the earlier attention made
+_OF_A_SWITCH = "foveate_method", "foveate_call", "foveate_two_way", _KEPT_MANAGER
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -35,16 +36,18 @@ def apply(model: Model, method: Choice | Sequence[Choice] | Policy = None) -> Mo
             weights join the model's. None keeps the model's own masks and results.
     """
     check_switchable(model)
-    methods = placements(model, method)
+    methods, two_way = placements(model, method), _two_way_layers(model)
 
     for part in parts(model):
         current = part.config._attn_implementation
         vars(part)["foveate_before"] = _before(part) if current == NAME else Before(current)
     for config in _own_configs(model):
         config._attn_implementation_internal = NAME
-    _forget(model, "foveate_method", "foveate_call", _KEPT_MANAGER)
+    _forget(model, *_OF_A_SWITCH)
     for layer, one in methods.items():
         layer.foveate_method = one  # type: ignore[assignment]
+    for layer in two_way:
+        vars(layer)["foveate_two_way"] = True
     buckets.attach(model)
     return model
 
@@ -59,9 +62,24 @@ def remove(model: Model) -> Model:
         implementation = _before(part).implementation or part.get_correct_attn_implementation(None)
         for _, _, config in _held_configs(part):
             config._attn_implementation_internal = implementation
-    _forget(model, "foveate_before", "foveate_method", "foveate_call", _KEPT_MANAGER)
+    _forget(model, "foveate_before", *_OF_A_SWITCH)
     buckets.detach(model)
     return model
+
+
+def _two_way_layers(model: nn.Module) -> list[nn.Module]:
+    """Those that see later tokens only because their implementation takes no mask. They must go on doing so."""
+    found = []
+    for layer in filter(leaves_causality_to_kernel, self_attention_layers(model)):
+        current = layer.config._attn_implementation  # type: ignore[union-attr]
+        if "flash" in str(current):
+            raise ValueError(
+                f"{type(model).__name__} cannot be switched to foveate: under {current} its layers ignore its causal "
+                "mask, so load it with sdpa or eager attention"
+            )
+        if current == "sdpa" or (current == NAME and "foveate_two_way" in vars(layer)):
+            found.append(layer)
+    return found
 
 
 def _before(part: nn.Module) -> Before:

@@ -49,7 +49,9 @@ def candidates(length: int, causal: bool) -> list[Candidate]:
 
 
 def uniform(candidate: Candidate, costs: Costs) -> Plan:
-    return _plan(candidate.text, [candidate if candidate in layer else DENSE for layer in costs], costs)
+    """One candidate in every layer that it speeds up."""
+    gains = [candidate in layer and layer[candidate].seconds < layer[DENSE].seconds for layer in costs]
+    return _plan(candidate.text, [candidate if gain else DENSE for gain in gains], costs)
 
 
 def ladders(offered: Sequence[Candidate], costs: Costs) -> list[list[Plan]]:

@@ -46,6 +46,9 @@ class Judge:
         recall, error = recall_share(hits, own.hits)
         hidden_error = quality.hidden_error(hidden, own.hidden)
         self.trials.append(Trial(name, stretch, *times, scores.get("kl"), recall, error, hidden_error))
+        # A search that is cut short should leave what it has found.
+        figures = {"kl": scores.get("kl"), "share of recall": recall, "hidden error": hidden_error}
+        self._progress(", ".join(f"{name} {value:.4f}" for name, value in figures.items() if value is not None))
         return self.trials[-1]
 
     def _pass(self, name: str, stretch: int) -> tuple[Tensor, tuple[float, float]]:

@@ -75,5 +75,6 @@ def _fastest(best: Plan, ladders: Sequence[Sequence[Plan]], holds: Callable[[Pla
             if holds(plan := ladder[place]):
                 best, ladder = plan, ladder[place + 1 :]
             else:
-                failed, ladder = min(failed, plan.error), ladder[:place]
+                # Its near neighbours differ in a layer or two, and would fail as well.
+                failed, ladder = min(failed, plan.error), [x for x in ladder[:place] if GAIN * x.seconds > plan.seconds]
     return best
