@@ -3,14 +3,19 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
+from checks import assert_as_accurate
 from oracle import dense_attention
 from strategies import draw_documents, draw_key_mask
 from torch.testing import assert_close
 
 import foveate as fv
+from foveate.engine import vendor
+from foveate.kernels import Scoring
+from foveate.kernels.calibration import trying
 from foveate.kernels.cpu import fused, onednn
 from foveate.kernels.cpu.schedule import ONLY_SLIGHT, TALL, Schedule, Style
 from foveate.kernels.cpu.tiles import Gathered, Lattice, tiles_of
@@ -101,3 +106,68 @@ def test_steps_visit_the_plans_pairs_once(first_seed):
                 mask[..., span] += part[:, 0]
             visits.view(-1).index_add_(0, pairs.flatten(), mask.exp().flatten())
         assert torch.equal(visits, count_pairs(plan.passes, q_len, length).float().expand_as(visits)), pattern
+
+
+@pytest.mark.parametrize("heads_inside", [False, True])
+def test_runs_of_tokens_are_gathered_whole(heads_inside):
+    x = torch.randn(2, 40, 3, 4).transpose(1, 2) if heads_inside else torch.randn(2, 3, 40, 4)
+    sequences, tokens = torch.tensor([1, 0]), (torch.tensor([[36, 1, 5], [7, 30, 2]])[..., None] + torch.arange(4))
+    tiles = tiles_of(sequences, tokens.flatten(1), x.device)
+    assert tiles.run == 4
+    expected = torch.stack([x[sequence, 1:, row.flatten()] for sequence, row in zip(sequences, tokens)])
+    assert torch.equal(tiles.read(x, slice(1, 3)), expected)
+
+
+def shifted_scores(shifts):
+    """Inputs whose scores at a scale of 1 are ordinary ones, plus each row's shift."""
+    q, k, v = torch.randn(3, 1, 4, len(shifts), 16) / 2
+    q[..., 0], k[..., 0] = shifts, 1
+    return q, k, v
+
+
+@pytest.mark.parametrize("values", [1, 1e-20, 1e35])
+@pytest.mark.parametrize("shift", [-300, -60, -24, -15, 30, 42, 60, 300])
+def test_scores_of_any_size_with_values_of_any_size(shift, values):
+    (q, k, v), pattern = shifted_scores(torch.full([640], float(shift))), fv.Window(127, 0)
+    out, lse = fv.attention(q, k, v * values, pattern, scale=1, return_lse=True)
+    plain, exact = (
+        dense_attention(*x, pattern.mask(640, 640), scale=1) for x in ((q, k, v), map(torch.Tensor.double, (q, k, v)))
+    )
+    assert_as_accurate(out / values, plain[0], exact[0])
+    assert_as_accurate(lse, plain[1], exact[1])
+
+
+@pytest.mark.parametrize("softcap", [None, 500.0])
+def test_a_row_keeps_its_bits_when_later_rows_need_a_shift(softcap):
+    q, k, v = shifted_scores(torch.linspace(-15, 38, 1024)[torch.randperm(1024)])
+    attend = partial(fv.attention, method=fv.Window(127, 0), scale=1, softcap=softcap, return_lse=True)
+    expected = attend(q, k, v)
+    for shift, value in (200, 1), (-200, 1), (40, 1e30):
+        q[:, :, 300:, 0], v[:, :, 300:] = shift, value
+        found = attend(q, k, v)
+        assert found[0].isfinite().all()
+        assert all(torch.equal(x[:, :, :300], y[:, :, :300]) for x, y in zip(found, expected))
+
+
+@pytest.mark.parametrize("pattern", [fv.Window(127, 0), fv.Causal() & (fv.Sinks(4) | fv.Window(255, 0))], ids=repr)
+def test_changing_lengths_meet_few_shapes_of_product(pattern):
+    """oneDNN keeps most of a megabyte of code for each."""
+    host, shapes = torch.device("cpu"), set()
+    for length in random.Random(0).sample(range(300, 6000), 150):
+        plan = plan_for(pattern, Packing(None, None), Shape(1, 8, length, length), host, False)
+        for step in Schedule(plan, Style(8, 2**20, ONLY_SLIGHT, torch.float32, host)).steps(plan):
+            (tiles, height), width = step.rows.indices(host)[1].shape, step.columns.indices(host)[1].shape[1]
+            shapes |= set() if step.fused else {(tiles * (step.heads.stop - step.heads.start), height, width)}
+    assert 0 < len(shapes) <= 20
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_dense_calls_go_to_sdpa_where_onednn_is_turned_off(monkeypatch, compiled):
+    q, found = torch.randn(1, 8, 512, 32), []
+    for is_enabled in True, False:
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_enabled)
+        torch.compiler.reset()
+        serves = torch.compile(vendor.serves, fullgraph=True, backend="eager") if compiled else vendor.serves
+        with trying(q.device, {"tiles-from": 256}):
+            found.append(serves(q, q, q, fv.Causal(), Packing(None, None), Scoring(1.0)))
+    assert found == [False, True]

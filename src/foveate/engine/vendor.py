@@ -70,7 +70,7 @@ def _is_outrun(q: Tensor, kv_len: int) -> bool:
         return False
     if q.is_cuda:
         return size == 64 or size == 128
-    return size >= 32 and q.dtype != torch.float64 and not fused.has_matrix_unit(q.dtype)
+    return size >= 32 and q.dtype != torch.float64 and not fused.has_matrix_unit(q.dtype) and onednn.is_enabled()
 
 
 def _flash_is_enabled() -> bool:

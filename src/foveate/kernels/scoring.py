@@ -64,6 +64,11 @@ def capped(scores: Tensor, softcap: float | None) -> Tensor:
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
 
+def hiding_level(dtype: torch.dtype) -> float:
+    """A row whose bias tensor leaves no score above this has no key: rounding has taken its scores and its lse."""
+    return -1 / torch.finfo(dtype).eps
+
+
 def share_of(part: Tensor, total: Tensor) -> Tensor:
     """From two lses. A row with no key in either has none."""
     return (part - total.clamp(min=torch.finfo(total.dtype).min)).exp_()

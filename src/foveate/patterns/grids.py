@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
@@ -231,15 +231,18 @@ class Boxes(GridLanes):
         return flat([*bars, last, *(x % side for x, side in zip(leading, section))], [*extents, length, *section])
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _cross_section(extents: tuple[int, ...], window: tuple[int, ...]) -> tuple[int, ...]:
     """The sides, on all axes but the last, of the box whose neighbourhoods together hold the fewest keys."""
 
     def keys_per_query(section: tuple[int, ...]) -> float:
         box = [min(side, extent) for side, extent in zip((*section, max(BOX // math.prod(section), 1)), extents)]
-        return math.prod(min(side + size - 1, extent) for side, size, extent in zip(box, window, extents)) / math.prod(
-            box
-        )
+        return math.prod(map(_reach, box, window, extents)) / math.prod(box)
 
     sections = itertools.product([1, 2, 4, 8, 16, 32, 64], repeat=len(extents) - 1)
     return min((section for section in sections if math.prod(section) <= BOX), key=keys_per_query)
+
+
+def _reach(side: int, size: int, extent: int) -> float:
+    """The keys that a box sees along an axis, on average. Near the borders, neighbourhoods do not move."""
+    return size + max(extent - size, 0) * (side - 1) / extent

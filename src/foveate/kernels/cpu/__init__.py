@@ -5,6 +5,7 @@ batched matrix products or through PyTorch's fused kernel, whichever is faster f
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -13,11 +14,13 @@ from foveate.kernels.calibration import setting
 from foveate.kernels.cpu import fused, onednn, picked, products
 from foveate.kernels.cpu.biases import TileBias, tile_bias
 from foveate.kernels.cpu.cutting import READ_COST
+from foveate.kernels.cpu.memory import empty_like
 from foveate.kernels.cpu.schedule import ONLY_SLIGHT, TALL, Schedule, Style
 from foveate.kernels.cpu.steps import Step
+from foveate.kernels.cpu.tiles import Lattice
 from foveate.kernels.cpu.whole import Whole
-from foveate.kernels.scoring import Scoring, share_of
-from foveate.kernels.tensors import empty_like, wide
+from foveate.kernels.scoring import Scoring, hiding_level, share_of
+from foveate.kernels.tensors import wide
 from foveate.planning import PickedPass, Plan
 
 NEEDS_TRANSPOSED = False
@@ -31,8 +34,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tu
         out, lse = empty_like(q, v.shape[3], dtype), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
         if not one.widths.all():
             out.zero_()
-        for step in picked.steps(one, q.shape[1] // k.shape[1], _pairs(q.device), dtype):
-            _attend(q, k, v, out, lse.unsqueeze(-1), step, scoring, bias)
+        _attend(q, k, v, out, lse, picked.steps(one, q.shape[1] // k.shape[1], _pairs(q.device), dtype), scoring, bias)
     elif can_fuse and (whole := Whole.of(plan, dtype)):
         out, lse = (whole if bias is None else whole.biased(bias, plan.shape)).attend(q, k, v, scoring.scale)
     else:
@@ -41,8 +43,10 @@ def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tu
         lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
         if not schedule.writes_every_row:
             out.zero_()
-        for step in schedule.steps(plan):
-            _attend(q, k, v, out, lse.unsqueeze(-1), step, scoring, bias)
+        _attend(q, k, v, out, lse, schedule.steps(plan), scoring, bias)
+    if scoring.bias is not None and scoring.bias.keys is None and not (q.is_cpu and lse.min() >= hiding_level(dtype)):
+        hidden = lse < hiding_level(dtype)
+        out, lse = out.masked_fill_(hidden.unsqueeze(-1), 0), lse.masked_fill_(hidden, -torch.inf)
     if sinks is not None:
         total = torch.logaddexp(lse, sinks[:, None])
         out, lse = out.mul_(share_of(lse, total).unsqueeze(-1)), total
@@ -97,19 +101,30 @@ def computed_pairs(q: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> int:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, step: Step, scoring: Scoring, bias: TileBias | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    steps: Iterable[Step],
+    scoring: Scoring,
+    bias: TileBias | None,
 ) -> None:
-    rows, heads, inputs = step.rows, step.heads, step.inputs(q, k, v)
-    if step.fused:
-        part, part_lse = fused.attend(*inputs, step.whole_mask, step.masks.empty, scoring.scale)
-    else:
-        part, part_lse = products.attend(*inputs, step, scoring, bias)
-    part_lse = part_lse.unsqueeze(-1)
-    if step.merges:
-        total = torch.logaddexp(rows.read(lse, heads), part_lse)
-        part, part_lse = rows.read(out, heads).lerp(part.to(out.dtype), share_of(part_lse, total)), total
-    rows.write(out, heads, part)
-    rows.write(lse, heads, part_lse)
+    attender, lse = products.Attender(q, k, v, scoring, bias), lse.unsqueeze(-1)
+    for step in steps:
+        rows, heads, view = step.rows, step.heads, None
+        if step.fused:
+            part, part_lse = fused.attend(*step.inputs(q, k, v), step.whole_mask, step.masks.empty, scoring.scale)
+        else:
+            view = rows.read(out, heads) if isinstance(rows, Lattice) and not step.merges else None
+            part, part_lse = attender.attend(step, view)
+        part_lse = part_lse.unsqueeze(-1)
+        if step.merges:
+            total = torch.logaddexp(rows.read(lse, heads), part_lse)
+            part, part_lse = rows.read(out, heads).lerp(part.to(out.dtype), share_of(part_lse, total)), total
+        if view is None:
+            rows.write(out, heads, part)
+        rows.write(lse, heads, part_lse)
 
 
 def _pairs(device: torch.device) -> int:

@@ -1,7 +1,7 @@
 """Which tiles share a step: those of about one shape, as many as fit the cache.
 
-oneDNN generates code for each new shape, which takes as long as a step. So unless most tiles have one shape, heights,
-widths and counts come from short lists, and the next packing of documents meets the same shapes.
+oneDNN generates code for each new shape, which takes as long as a step. So counts are powers of two and, unless
+most tiles have one shape, heights and widths come from short lists. The next length or packing meets the same shapes.
 """
 
 import itertools
@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from foveate.planning.counting import spans
 
 STEP_COST = 2**18  # the pairs that could be computed in the time that it takes to gather and set up a batch
 LANES = 16  # kernels are scalar on what is left past a multiple of this
@@ -27,7 +25,7 @@ class Batch(NamedTuple):
 
 
 def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: int, coarse: bool) -> Iterator[Batch]:
-    """One head of a batch has at most `pairs`, unless it is a single tile. A tile is a view up to `room` columns."""
+    """One head of a batch has about `pairs`, unless it is a single tile. A tile is a view up to `room` columns."""
     tiles = torch.stack([torch.arange(len(widths)), heights, widths, room])[:, widths > 0]
     if not tiles.numel():
         return
@@ -39,7 +37,11 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
         # Tiles that follow each other can be a view. That is worth a step, if they are many.
         gaps = (numbers.diff() > 1).nonzero()[:, 0] + 1
         for run in numbers.tensor_split(gaps if count * area * heads > 4 * STEP_COST * len(gaps) else gaps[:0]):
-            yield from (Batch(run[span].tolist(), height, width) for span in spans(len(run), max(1, pairs // area)))
+            left = run.tolist()
+            while left:
+                count = len(left) if len(left) * area * heads < STEP_COST else how_many(area, pairs, len(left))
+                yield Batch(left[:count], height, width)
+                del left[:count]
 
     numbers, heights, exact, room = tiles
     widths = _round_up(exact, unit)
@@ -57,12 +59,17 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
         yield from _gathered([(-width, number) for _, width, number in alike], height, heads, pairs)
 
 
+def how_many(area: int, pairs: int, most: int) -> int:
+    """The power of two, up to `most`, that brings tiles of this `area` nearest to a step of `pairs`."""
+    return 1 << max(1, min(most, 4 * pairs // (3 * area))).bit_length() - 1
+
+
 def _gathered(tiles: list[tuple[int, int]], height: int, heads: int, pairs: int) -> Iterator[Batch]:
     """From the widest tile down, as many as waste less on padding than another step would cost."""
     before, first, rows = [0, *itertools.accumulate(width for width, _ in tiles)], 0, max(height, LOWEST)
     while first < len(tiles):
         width = tiles[first][0]
-        count = 1 << max(1, min(len(tiles) - first, pairs // (rows * width))).bit_length() - 1
+        count = how_many(rows * width, pairs, len(tiles) - first)
         while (count * width - before[first + count] + before[first]) * rows * heads > STEP_COST:
             count //= 2
         yield Batch(sorted(number for _, number in tiles[first : first + count]), height, width)

@@ -56,7 +56,8 @@ def _segments(start: Tensor, stop: Tensor, length: int) -> tuple[Tensor, bool]:
     tops = tops[is_long | is_long.roll(1) | (tops % length == 0)]
     if not are_alike:
         # Heights that are multiples of 32 recur, and so does the code that is generated for them.
-        tops = (tops + (-(tops % length) % 32).minimum(-tops % length)).unique_consecutive()
+        tops = tops + (-(tops % length) % 32).minimum(-tops % length)
+        tops = torch.cat([tops, torch.arange(length // 32 * 32, len(first), length)])
     # Rows that see far more than the last, as global ones do, would widen the tile above.
     widths = (stop - start).clamp_(min=0).sum(0, dtype=torch.int32)
     leaps = (pad(widths[1:] > 2 * widths[:-1] + 128, (1, 0)) & ~is_new).nonzero()[:, 0]

@@ -23,9 +23,15 @@ _users = 0  # the setting is the process's, so the last thread to leave restores
 _before = "none"
 
 
+def is_enabled() -> bool:
+    return torch._C._get_mkldnn_enabled()
+
+
+is_enabled._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_faster() -> bool:
-    is_chosen = KEEPS_PRECISION and setting(HOST, "onednn", SUITS_PROCESSOR)
-    return is_chosen and torch._C._get_mkldnn_enabled() and _keeps_every_bit()
+    return KEEPS_PRECISION and setting(HOST, "onednn", SUITS_PROCESSOR) and is_enabled() and _keeps_every_bit()
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from foveate.kernels.cpu.batching import how_many
 from foveate.kernels.cpu.cutting import NEVER
 from foveate.kernels.cpu.ranges import MOST_COLUMNS, masks_of
 from foveate.kernels.cpu.steps import Step
@@ -38,11 +39,10 @@ def steps(one: PickedPass, group: int, pairs: int, dtype: torch.dtype) -> Iterat
 
 
 def _batches(widths: Tensor, pairs: int) -> Iterator[tuple[int, Tensor]]:
-    """Counts are powers of two, since oneDNN generates code for each shape."""
     widths, order = widths.sort(stable=True)
     kinds, counts = widths.unique_consecutive(return_counts=True)
     for width, tiles in zip(kinds.tolist(), order.split(counts.tolist())):
         while width and len(tiles):
-            count = 1 << max(1, min(len(tiles), pairs // (TILE * width))).bit_length() - 1
+            count = how_many(TILE * width, pairs, len(tiles))
             yield width, tiles[:count]
             tiles = tiles[count:]

@@ -1,6 +1,7 @@
 """A step through batched matrix products, for every option and device."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,21 +13,55 @@ from foveate.kernels.cpu.steps import Step
 from foveate.kernels.scoring import LOG2_E, Scoring, without_subnormals
 from foveate.kernels.tensors import wide
 
+LOW_PEAK, HIGH_PEAK = -32, 64  # in base 2: a row whose largest score lies between them needs no shift
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, step: Step, scoring: Scoring, bias: TileBias | None
-) -> tuple[Tensor, Tensor]:
-    shape, dtype = q.shape[:3], wide(q.dtype)
-    with _library(q):
-        scores, _ = _scores(_matrices(q, k), _matrices(k, k), shape, step, scoring, bias)
-        peak = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(dtype).min)
-        weights = _weights(scores.sub_(peak), bias)
+
+class Attender:
+    """The steps of one call. Most models' scores need no shift, and finding each row's peak takes two passes.
+
+    So steps skip those until a row's mass shows that they may not. A row gets the same bits either way.
+    """
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, bias: TileBias | None) -> None:
+        self.q, self.k, self.v, self.scoring, self.bias = q, k, v, scoring, bias
+        self.skips_peaks = not torch.jit.is_tracing()  # a trace would keep one branch
+
+    def attend(self, step: Step, out: Tensor | None) -> tuple[Tensor, Tensor]:
+        q = step.queries(self.q)
+        with _library(q):
+            weights, mass, lse = self._weigh(q, step)
+            if self.scoring.seed is not None:
+                weights *= _dropout(step, self.scoring, weights.dtype).view_as(weights)
+            # Read only now, the values take the keys' place in the cache.
+            v = _matrices(step.columns.read(self.v, step.kv_heads), step)
+            sums = torch.bmm(weights, v)
+            if q.is_cpu and not abs(sums.sum().item()) < torch.inf:
+                # Weights above 1 can make huge values overflow.
+                is_finite = sums.isfinite()
+                sums, mass = sums.where(is_finite, torch.bmm(weights.div_(mass), v)), mass.where(is_finite, 1)
+        shape = q.shape[:3]
+        return torch.div(sums.view(*shape, -1), mass.view(*shape, -1), out=out), lse.view(shape)
+
+    def _weigh(self, q: Tensor, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights, a positive divisor for each row, and its lse."""
+        k = _matrices(step.columns.read(self.k, step.kv_heads), step)
+        score = partial(_scores, _matrices(q, step), k, q.shape[:3], step, self.scoring, self.bias)
+        # A device would make the host wait. Narrow tiles gain nothing, and a shift keeps a lone key's value exact.
+        may_stay = q.is_cpu and k.shape[1] > 2 * LANES
+        if may_stay and self.skips_peaks and step.masks.empty is None:
+            weights = _weights(score()[0], self.bias)
+            mass = weights.sum(-1, keepdim=True)
+            least, most = map(float, mass.aminmax())
+            if least > 2 * k.shape[1] * 2.0**LOW_PEAK and most < 2.0**HIGH_PEAK / 2:
+                return weights, mass, mass.log()
+            self.skips_peaks = False
+        scores, limits = score()[0], torch.finfo(k.dtype)
+        shift = scores.amax(-1, keepdim=True).clamp_(min=limits.min)
+        if may_stay:
+            shift.masked_fill_(shift == shift.clamp(LOW_PEAK, HIGH_PEAK), 0)
+        weights = _weights(scores.sub_(shift), self.bias)
         mass = weights.sum(-1, keepdim=True)
-        if scoring.seed is not None:
-            weights *= _dropout(step, scoring, dtype).view_as(weights)
-        # The largest weight is 1, so only a row with no key has less mass.
-        out = torch.bmm(weights, _matrices(v, k)).div_(mass.clamp(min=1))
-    return out.view(*shape, -1), mass.log2_().add_(peak).div_(LOG2_E).view(shape)
+        return weights, mass.clamp(min=limits.tiny), mass.log_().add_(shift, alpha=1 / LOG2_E)
 
 
 def gradients(
@@ -42,7 +77,7 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     shapes = q.shape, k.shape, v.shape
     with _library(q):
-        q, k, v, delta, lse, d_out = (_matrices(x, k) for x in (q, k, v, delta, lse, d_out))
+        q, k, v, delta, lse, d_out = (_matrices(x, step) for x in (q, k, v, delta, lse, d_out))
         scores, slope = _scores(q, k, shapes[0][:3], step, scoring, bias, with_slope=True)
         scores.sub_((lse * LOG2_E).clamp_(min=torch.finfo(lse.dtype).min))
         # A row with only huge negative biases has an lse too coarse to keep its weights below 1.
@@ -114,11 +149,11 @@ def _mix(x: Tensor) -> Tensor:
     return x.bitwise_xor_((x >> 15).bitwise_and_(0x1FFFF)).mul_(0x297A2D39)
 
 
-def _matrices(x: Tensor, k: Tensor) -> Tensor:
+def _matrices(x: Tensor, step: Step) -> Tensor:
     """One matrix for each tile and key head, with the query heads of a group stacked."""
-    x = x.to(wide(x.dtype)).reshape(k.shape[0] * k.shape[1], -1, x.shape[3])
     # oneDNN would copy a view after it is transposed, which is much slower.
-    return x.contiguous()
+    x = x.to(wide(x.dtype), memory_format=torch.contiguous_format).contiguous()
+    return x.view(len(x) * (step.kv_heads.stop - step.kv_heads.start), -1, x.shape[3])
 
 
 def _product(left: Tensor, right: Tensor, factor: float) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from foveate.kernels.cpu.batching import LANES, LOWEST, STEP_COST, Batch, batches
+from foveate.kernels.cpu.batching import LANES, LOWEST, STEP_COST, Batch, batches, how_many
 from foveate.kernels.cpu.cutting import READ_COST
 from foveate.kernels.cpu.lists import ListTiles
 from foveate.kernels.cpu.ranges import MOST_COLUMNS, RangeTiles
@@ -99,7 +99,8 @@ class _Part:
                 rows, columns, masks = (self._view if batch.is_view else self._gather)(batch, span, fused)
                 if self.style.device.type != "cpu":
                     masks = masks.to(self.style.device)
-                fit = self.style.pairs // (len(batch.numbers) * max(batch.height, LOWEST) * (span.stop - span.start))
+                area = len(batch.numbers) * max(batch.height, LOWEST) * (span.stop - span.start) * self.stacked
+                fit = how_many(area, self.style.pairs, 2 * self.heads)
                 # The fused kernel holds nothing of a view's keys.
                 fit = self.heads if fused and batch.height < LANES and isinstance(columns, Lattice) else fit
                 rest = rows, columns, masks, self.merges or span.start > 0, fused
@@ -108,8 +109,9 @@ class _Part:
     def _fuses(self, batch: Batch) -> bool:
         # Products take several operations, and new code for an odd shape.
         pairs = len(batch.numbers) * batch.height * batch.width * self.heads
-        is_odd = batch.height % LANES or batch.width % LANES
-        is_slight = batch.height < LANES or pairs < (2 * STEP_COST if is_odd else STEP_COST // 4)
+        is_odd = batch.height % LANES or batch.width % LANES or len(batch.numbers).bit_count() > 1
+        is_remnant = batch.height < LANES or (batch.height < LOWEST and batch.is_view)
+        is_slight = is_remnant or pairs < (2 * STEP_COST if is_odd else STEP_COST // 4)
         return batch.height >= self.style.fuse_from or (is_slight and self.style.fuse_from < math.inf)
 
     def _most_columns(self, batch: Batch) -> int:
@@ -117,10 +119,10 @@ class _Part:
         return MOST_COLUMNS if self._fuses(batch) else min(max(fit, 512), MOST_COLUMNS)
 
     def _heads(self, fit: int) -> list[tuple[slice, slice]]:
-        """The query heads and key heads of each step."""
+        """The query heads and key heads of each step, which has at most `fit` key heads."""
         if (head := self.source.head) is not None:
             return [(slice(head, head + 1), slice(head // self.group, head // self.group + 1))]
-        shared = spans(self.style.kv_heads, max(1, fit // self.group))
+        shared = spans(self.style.kv_heads, fit)
         return [(slice(x.start * self.group, x.stop * self.group), x) for x in shared]
 
     def _view(self, batch: Batch, span: slice, fused: bool) -> tuple[Tiles, Tiles, Masks]:

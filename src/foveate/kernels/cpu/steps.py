@@ -32,11 +32,13 @@ class Step(NamedTuple):
     def nbytes(self) -> int:
         return self.rows.nbytes + self.columns.nbytes + sum(mask.nbytes for _, mask in self.masks.spans)
 
-    def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def queries(self, q: Tensor) -> Tensor:
         q, empty = self.rows.read(q, self.heads), self.masks.empty
         # A padded query may hold NaN, which a mask does not stop.
-        q = q if empty is None else q.masked_fill(empty[..., None], 0)
-        return q, self.columns.read(k, self.kv_heads), self.columns.read(v, self.kv_heads)
+        return q if empty is None else q.masked_fill(empty[..., None], 0)
+
+    def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.queries(q), self.columns.read(k, self.kv_heads), self.columns.read(v, self.kv_heads)
 
     @property
     def whole_mask(self) -> Tensor | None:

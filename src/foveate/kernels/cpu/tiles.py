@@ -57,8 +57,9 @@ class Lattice(NamedTuple):
 class Gathered:
     """Tiles of any tokens, each from its own first head if `heads` are given. Those of columns may repeat a token."""
 
-    def __init__(self, sequences: Tensor, tokens: Tensor, heads: Tensor | None = None) -> None:
+    def __init__(self, sequences: Tensor, tokens: Tensor, heads: Tensor | None = None, run: int = 1) -> None:
         self.sequences, self.tokens, self.heads = sequences, tokens, heads
+        self.run = run  # a tile is made of runs of this many tokens
         self.rows: dict[tuple[int, ...], Tensor] = {}  # for each layout of a tensor
 
     @property
@@ -69,27 +70,33 @@ class Gathered:
         return self.sequences, self.tokens
 
     def read(self, x: Tensor, heads: slice) -> Tensor:
-        matrix, rows = self._locate(x, heads)
+        # Tokens that follow each other in memory are copied as one row.
+        matrix, rows = self._locate(x, heads, self.run if x.stride()[2:] == (x.shape[3], 1) else 1)
         return matrix.index_select(0, rows).view(len(self.tokens), -1, self.tokens.shape[1], x.shape[3])
 
     def write(self, x: Tensor, heads: slice, values: Tensor) -> None:
         matrix, rows = self._locate(x, heads)
-        matrix.index_copy_(0, rows, values.to(x.dtype).reshape(len(rows), -1))
+        values = values.to(x.dtype).reshape(len(rows), -1)
+        if x.is_cpu and x.shape[3] % 8 == 0 and x.storage_offset() == 0 and x.stride(3) == 1:
+            # The kernel moves one element at a time, so it gets the widest kind.
+            matrix, values = matrix.view(torch.complex128), values.contiguous().view(torch.complex128)
+        matrix.index_copy_(0, rows, values)
 
     def add(self, x: Tensor, heads: slice, values: Tensor) -> None:
         matrix, rows = self._locate(x, heads)
         matrix.index_add_(0, rows, values.to(x.dtype).reshape(len(rows), -1))
 
-    def _locate(self, x: Tensor, heads: slice) -> tuple[Tensor, Tensor]:
+    def _locate(self, x: Tensor, heads: slice, run: int = 1) -> tuple[Tensor, Tensor]:
         """`x` as a matrix, whose first axis is three times as fast to index as any other, and the tiles' rows in it."""
         (batch, all_heads, length, features), strides, count = x.shape, x.stride(), heads.stop - heads.start
         unit = math.gcd(*strides[:3]) or 1
-        _, sequence, head, token = layout = count, *(stride // unit for stride in strides[:3])
+        _, _, sequence, head, token = layout = count, run, *(stride // unit for stride in strides[:3])
         if layout not in self.rows:
             planes = (torch.arange(count, device=x.device) * head).add(self.sequences[:, None], alpha=sequence)
             planes = planes if self.heads is None else planes.add_(self.heads[:, None], alpha=head)
-            self.rows[layout] = planes[..., None].add(self.tokens[:, None], alpha=token).reshape(-1)
-        shape = 1 + (batch - 1) * sequence + (all_heads - heads.start - 1) * head + (length - 1) * token, features
+            self.rows[layout] = planes[..., None].add(self.tokens[:, None, ::run], alpha=token).reshape(-1)
+        last = (batch - 1) * sequence + (all_heads - heads.start - 1) * head + (length - run) * token
+        shape = last + 1, run * features
         return x.as_strided(shape, (unit, strides[3]), x.storage_offset() + heads.start * strides[1]), self.rows[layout]
 
 
@@ -107,4 +114,5 @@ def tiles_of(sequences: Tensor, tokens: Tensor, device: torch.device) -> Tiles:
         and bool((tokens[0].diff() == steps[2]).all())
     ):
         return Lattice(count, size, listed[0], corner[0][0], *steps)
-    return Gathered(sequences.to(device), tokens.to(device))
+    breaks = (tokens.diff() - 1).abs_().amax(0).nonzero()[:, 0] + 1
+    return Gathered(sequences.to(device), tokens.to(device), run=math.gcd(size, *breaks.tolist()))
