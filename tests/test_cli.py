@@ -1,5 +1,7 @@
+import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,10 +10,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from checkpoints import TEXT, save
+from rich.console import Console
 
 import foveate as fv
 from foveate import analysis
-from foveate.cli import main
+from foveate.cli import main, printing
 
 FIGURES = {"seconds", "attention_speedup", "peak_bytes", "density", "loss", "kl", "recall"}
 FIGURES |= {"decoding_speed", "cache_bytes"}
@@ -203,6 +206,15 @@ def test_the_results_outlive_a_plot_that_fails(run, comparison, monkeypatch, tmp
     assert (status, len(json.loads(out)["results"]), len(errors.splitlines())) == (1, 2, 1)
 
 
+def test_no_terminal_is_too_narrow_for_a_figure():
+    table = printing.table("method", "cache", "tokens in\n800 GiB")
+    table.add_row("Chunks(512)", "2.5 GiB", "2,621,440")
+    for width in range(12, 40):
+        console = Console(width=width, file=io.StringIO())
+        console.print(table)
+        assert all(word in console.file.getvalue() for word in ["Chunks", "2.5", "2,621,440"]), width
+
+
 def test_ctrl_c_is_quiet(run, monkeypatch):
     def compare(*args, **kwargs):
         raise KeyboardInterrupt
@@ -210,6 +222,14 @@ def test_ctrl_c_is_quiet(run, monkeypatch):
     monkeypatch.setattr(analysis, "compare", compare)
     status, out, errors = run()
     assert (status, out, errors.strip()) == (130, "", "")
+
+
+@pytest.mark.parametrize(("module", "status"), [("torch", -signal.SIGINT), ("transformers", 130)])
+def test_ctrl_c_is_quiet_during_an_import(module, status):
+    hook = f"lambda event, args: event == 'import' and args[0] == '{module}' and signal.raise_signal(signal.SIGINT)"
+    start = "signal.signal(signal.SIGINT, signal.default_int_handler); import _foveate_entry; _foveate_entry.main()"
+    result = python("-c", f"import signal, sys; sys.addaudithook({hook}); {start}", "compare")
+    assert (result.returncode, result.stderr.strip()) == (status, "")
 
 
 def test_running_out_of_memory_gets_one_line(run, monkeypatch):

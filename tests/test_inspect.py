@@ -184,6 +184,7 @@ def test_files_as_people_save_them_give_the_same_table(run):
         (["--text", "utf-16.txt"], "is not UTF-8"),
         (["a\udcff"], "is not UTF-8"),
         (["abc", "--text", "plain.txt"], "not both"),
+        (["plain.txt"], "pass --text plain.txt"),
         ([""], "is empty"),
         (["abc", "-o", "map.gif"], "must end in one of .html, .png"),
         (["abc", "-o", "missing/map.png"], "cannot write"),

@@ -1,5 +1,6 @@
 """`foveate inspect`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -46,6 +47,8 @@ def inspect(
         raise ValueError("give a prompt or --text, not both")
     if prompt is not None and prompt != prompt.encode(errors="replace").decode():
         raise ValueError("the prompt is not UTF-8 text")
+    if prompt is not None and os.path.isfile(prompt):
+        raise ValueError(f"{prompt} is a file, and a prompt is the text itself: pass --text {prompt}")
     for path in output or ():
         check_writable(path, FORMATS)
     with printing.progress() as progress:

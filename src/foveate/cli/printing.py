@@ -10,11 +10,15 @@ from typing import Any
 
 import typer
 from rich import box
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
+from rich.text import Text
 
 from foveate.analysis.labels import one_line
+
+NARROWEST = 6  # letters in a column
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -27,10 +31,25 @@ def console(*, stderr: bool = False) -> Console:
     return plain
 
 
+class _Table(Table):
+    """Where it does not fit, each figure gets a line. Rich would cut digits off, and drop the names."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        cells = [list(map(str, (column.header, *column.cells))) for column in self.columns]
+        names, *figures = (max(map(cell_len, "\n".join(column).split("\n"))) for column in cells)
+        if min(names, NARROWEST) + sum(max(width, NARROWEST) + 1 for width in figures) <= options.max_width:
+            yield from super().__rich_console__(console, options)
+            return
+        headings, *rows = zip(*cells)
+        for row in rows:
+            for column, (heading, cell) in enumerate(zip(headings, row)):
+                yield Text("  " * bool(column) + f"{one_line(heading)}: {cell}")
+
+
 def table(first: str, *others: str) -> Table:
     """Names in the first column, which wraps, and figures to the right of the others."""
-    figures = (Column(heading, justify="right", no_wrap=True, min_width=6) for heading in others)
-    return Table(Column(first, overflow="fold"), *figures, box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    figures = (Column(heading, justify="right", no_wrap=True, min_width=NARROWEST) for heading in others)
+    return _Table(Column(first, overflow="fold"), *figures, box=box.SIMPLE_HEAD, show_edge=False, padding=0)
 
 
 def print_json(value: Any) -> None:
