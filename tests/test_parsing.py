@@ -45,11 +45,10 @@ def test_weights_start_from_a_fixed_seed_and_leave_the_generator_alone():
     assert len(first.unique(dim=0)) == 4
 
 
-def test_the_limit_on_weights_is_for_the_whole_text(monkeypatch):
-    monkeypatch.setattr(fv.parsing, "MOST_WEIGHTS", 100)
-    assert fv.parse("Linformer(10, 5)").rank == 5
+def test_the_limit_on_weights_is_for_the_whole_text():
+    assert fv.parse("Linformer(10, 5)", most_weights=100).rank == 5
     with pytest.raises(ValueError, match="100 weights at most"):
-        fv.parse("Mix(Linformer(10, 3), Linformer(10, 3))")
+        fv.parse("Mix(Linformer(10, 3), Linformer(10, 3))", most_weights=100)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +72,7 @@ def test_the_limit_on_weights_is_for_the_whole_text(monkeypatch):
         ("ByLength({[0]: Full()})", "must be numbers"),
         ("ByLength({**{0: Full()}})", "must be literal"),
         ("Linformer(16384, 16384)", "weights at most"),
+        pytest.param(f"Adaptive({'9' * 400}, causal=True)", "too large", id="no float"),
         pytest.param("Mix(" * 17 + "Full()" + ")" * 17, "16 deep", id="too deep"),
         pytest.param("Mix(" + "Full(), " * 256 + ")", "256 methods", id="too many"),
     ],

@@ -1,7 +1,8 @@
 """The attention weights of chosen rows, for any method."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from foveate.engine.biasing import AnyBias, checked_bias
 from foveate.kernels.tensors import without_autocast
 from foveate.methods import Adaptive
 from foveate.methods.base import Call, Method, checked_method, weigh
+from foveate.methods.hybrids import Hybrid
 from foveate.patterns import Full, Pattern
 
 Rows = Sequence[int] | slice | Tensor
@@ -55,8 +57,8 @@ def attention_weights(
             scoring = scoring._replace(bias=checked_bias(bias, q, k, packing))
         if 0 in (shape := (*q.shape[:2], len(indices), k.shape[2])):
             return q.new_zeros(shape)
-        with without_autocast(q), _evaluating(method):
-            return weigh(method, Call(q, k, v, packing, scoring, Full()), indices).to(q.dtype)
+        with without_autocast(q):
+            return weigh(_evaluating(method), Call(q, k, v, packing, scoring, Full()), indices).to(q.dtype)
 
 
 def _checked_rows(rows: Rows, q: Tensor) -> Tensor:
@@ -76,14 +78,12 @@ def _checked_rows(rows: Rows, q: Tensor) -> Tensor:
     return indices.where(indices >= 0, indices + q_len).to(q.device)
 
 
-@contextmanager
-def _evaluating(method: Pattern | Method) -> Iterator[None]:
-    """In training mode, a method may draw noise or learn from the call."""
-    training = [part for part in method.modules() if part.training] if isinstance(method, Method) else []
-    for part in training:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True
+def _evaluating(module: Any) -> Any:
+    """A copy in eval mode that shares the weights, so that it draws no noise, learns nothing and disturbs no thread."""
+    if not isinstance(module, torch.nn.Module):
+        return module
+    parts = {name: _evaluating(part) for name, part in module._modules.items()}
+    vars(twin := copy(module)).update(training=False, _modules=parts)
+    if isinstance(twin, Hybrid):
+        twin.methods = tuple(map(_evaluating, twin.methods))
+    return twin
