@@ -1,6 +1,6 @@
 """The public functions on tensors."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from foveate import engine
 from foveate.engine.arguments import Documents, checked_inputs, checked_packing, checked_scoring
 from foveate.engine.biasing import AnyBias, checked_bias
 from foveate.kernels.tensors import wide
-from foveate.methods.base import Call, Method, checked_method, run
+from foveate.methods.base import Call, Method, Result, checked_method, is_free_to_read, run
+from foveate.methods.linear import Linear
 from foveate.patterns import Full, Pattern
 
 
@@ -80,7 +81,24 @@ def attention(
         options |= {"dropout_p": dropout_p or None, "return_lse": return_lse or None}
         method.check_options([name for name, value in options.items() if value is not None])
         out, lse = run(method, Call(q, k, v, packing, scoring, Full(), return_lse))
+    # With gradients, one document's NaN spoils the shared weights anyway.
+    if documents is not None and is_free_to_read(out) and not out.requires_grad and out.sum().isnan():
+        out, lse = _confined(method, Call(q, k, v, packing, scoring, Full(), return_lse), out, lse)
     return (out, lse) if return_lse and lse is not None else out
+
+
+def _confined(method: Pattern | Method, call: Call, out: Tensor, lse: Tensor | None) -> Result:
+    """Give back the documents that only share a tile or a state with an infinity or NaN: zero times that is NaN."""
+    has_own_queries = call.packing.query_documents is not None or call.q.shape[2] != call.k.shape[2]
+    inputs = {"k": call.k, "v": call.v} | ({} if has_own_queries else {"q": call.q})
+    is_bad = ~torch.stack([x.isfinite().all((1, 3), keepdim=True) for x in inputs.values()]).all(0)
+    q, k = (x.new_zeros(len(x), 1, x.shape[2], 1, dtype=torch.float32) for x in (call.q, call.k))
+    # With equal weights, each query gets the share of its own document's tokens that are bad.
+    is_spoiled = run(Linear(causal=False), call._replace(q=q, k=k, v=is_bad.float()))[0] > 0
+    cleaned: dict[str, Any] = {name: x.masked_fill(is_bad, 0) for name, x in inputs.items()}
+    clean, clean_lse = run(method, call._replace(**cleaned))
+    lse = None if lse is None or clean_lse is None else lse.where(is_spoiled[..., 0], clean_lse)
+    return out.where(is_spoiled, clean), lse
 
 
 def merge(*results: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

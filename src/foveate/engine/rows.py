@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from foveate.kernels.scoring import Bias, Scoring, capped, share_of
+from foveate.kernels.scoring import Bias, Scoring, capped, hiding_level, share_of
 from foveate.kernels.tensors import wide
 
 
@@ -19,7 +19,8 @@ def softmax_rows(products: Tensor, rows: Tensor, visible: Tensor, scoring: Scori
     if scoring.bias is not None:
         scores += _bias_of(rows, scoring.bias)
     peak = scores.masked_fill_(~visible, -torch.inf).amax(3, keepdim=True)
-    weights, is_empty = scores.softmax(3), peak == -torch.inf
+    is_tensor = scoring.bias is not None and scoring.bias.keys is None
+    weights, is_empty = scores.softmax(3), peak <= (hiding_level(peak.dtype) if is_tensor else -torch.inf)
     lse = (peak - weights.amax(3, keepdim=True).log()).masked_fill_(is_empty, -torch.inf)
     if not scores.is_cpu or is_empty.any():
         weights.masked_fill_(is_empty, 0)
