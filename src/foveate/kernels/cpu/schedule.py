@@ -107,6 +107,9 @@ class _Part:
                 yield [Step(heads, kv_heads, *rest) for heads, kv_heads in self._heads(fit)]
 
     def _fuses(self, batch: Batch) -> bool:
+        # Later tokens can move a listed tile into the last batch of its shape, which must give it the same bits.
+        if isinstance(self.source, ListTiles) and batch[1:] == self.batches[0][1:]:
+            batch = self.batches[0]
         # Products take several operations, and new code for an odd shape.
         pairs = len(batch.numbers) * batch.height * batch.width * self.heads
         is_odd = batch.height % LANES or batch.width % LANES or len(batch.numbers).bit_count() > 1
