@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -217,7 +218,7 @@ def test_compiles(text, training):
     inputs, methods = draw_inputs(), [fv.parse(text).train(training) for _ in range(2)]
     key_mask, upstream = torch.rand(2, 200) < 0.9, [torch.randn_like(inputs[0])]
     eager, traced = (lambda *x, one=one: [fv.attention(*x, one, key_mask=key_mask)] for one in methods)
-    traced = torch.compile(traced, backend="aot_eager", fullgraph=not training or text.startswith("LSH"))
+    traced = torch.compile(traced, backend="aot_eager", fullgraph=True)
     assert_close(results(traced, inputs, upstream), results(eager, inputs, upstream))
     assert_close(*(one.state_dict() for one in methods))
 
@@ -271,6 +272,19 @@ def test_a_checkpoint_repeats_the_choice_and_not_the_update(reentrant, calls, pr
             out = checkpoint(fv.attention, *arguments, **options) if checkpoints else fv.attention(*arguments)
         out.square().sum().backward()
         found.append([out, q.grad, k.grad, v.grad, method.centroids])
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("graph_is_inside", [True, False])
+def test_a_checkpoint_and_a_graph_together_repeat_the_choice(graph_is_inside):
+    torch.compiler.reset()
+    whole, again = partial(torch.compile, backend="aot_eager", fullgraph=True), partial(checkpoint, use_reentrant=False)
+    both = partial(again, whole(fv.attention)) if graph_is_inside else whole(lambda *x: again(fv.attention, *x))
+    inputs, method, found = draw_inputs(100), fv.Routing(16, 4, 8, causal=True, decay=0.1), []
+    for attend, own in [(fv.attention, copy.deepcopy(method)), (both, method)]:
+        q, k, v = (x.clone().requires_grad_() for x in inputs)
+        (out := attend(q, k, v, own)).square().sum().backward()
+        found.append([out, q.grad, k.grad, v.grad, own.centroids])
     assert_close(*found)
 
 

@@ -251,7 +251,7 @@ def test_wrappers_change_nothing(kind, wrap):
     wrapped = {
         "checkpoint": lambda *x: checkpoint(attend, *x, use_reentrant=False),
         "reentrant": lambda *x: checkpoint(attend, *x, use_reentrant=True),
-        "compile": torch.compile(attend, backend="aot_eager") if wrap == "compile" else None,
+        "compile": torch.compile(attend, backend="aot_eager", fullgraph=True) if wrap == "compile" else None,
         "autocast": lambda *x: torch.autocast("cpu")(attend)(*(y.float() for y in x)),
     }[wrap]
     found = []
@@ -262,6 +262,24 @@ def test_wrappers_change_nothing(kind, wrap):
         for x in (*inputs, *method.parameters()):
             x.grad = None
     assert_close(*found, rtol=0, atol=0)
+
+
+@both
+def test_one_graph_serves_every_length_and_temperature_and_counts_its_pairs(kind):
+    def attend(q, k, v):
+        call = Call(q, k, v, fv.planning.Packing(), fv.kernels.Scoring(0.3), fv.Full(), work=[])
+        return run(method, call)[0], call.work
+
+    torch.compiler.reset()
+    method, compiled = make(kind), torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
+    for step, length in enumerate([70, 90, 133]):
+        method.temperature, inputs, found = 1 + step / 2, draw(length), []
+        for function in (attend, compiled):
+            torch.manual_seed(step)
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                out, work = function(*inputs)
+            found.append([out, sum(map(int, work)), torch.autograd.grad(out.square().sum(), list(method.parameters()))])
+        assert_close(*found, rtol=0, atol=0)
 
 
 @both

@@ -65,9 +65,41 @@ def test_drawn_calls(seed, device, monkeypatch):
         # As many spans and pieces as a long sequence has.
         monkeypatch.setattr(cutting, "ELEMENTS_PER_THREAD", 2**13)
         monkeypatch.setattr(mapped, "PIECE", {"cpu": 1, "cuda": 1})
+        monkeypatch.setattr(mapped, "SMALL", (0, 0))
+        monkeypatch.setattr(mapped, "SMALL_POLYNOMIAL", (0, 0))
     method, dtype = draw_method(draw, case, draw.random() < 0.5), draw.choice(DTYPES[2 * (device != "cpu") :])
     scale = draw.choice([None, 0.2, -0.3]) if method.honours("scale") else None
     check_method(method, case, dtype, device, value_size=draw.choice([None, 5]), scale=scale)
+
+
+SCANNED = [
+    method
+    for causal in (True, False)
+    for method in [
+        fv.Linear(causal=causal),
+        fv.Linear(causal=causal, chunk=48),
+        fv.Linear(Polynomial(c=25), causal=causal, decay=0.99 if causal else None),
+        fv.Performer(8, 16, causal=causal),
+    ]
+]
+
+
+@pytest.mark.parametrize("method", SCANNED, ids=repr)
+@pytest.mark.parametrize("lengths", [[9, 20, 11], [300, 500, 333]])
+@pytest.mark.parametrize(("spoiled", "value"), [(0, torch.nan), (1, torch.inf), (2, torch.nan)])
+def test_a_nan_stays_in_its_document(method, lengths, spoiled, value):
+    def with_gradients(inputs, **options):
+        out = fv.attention(*(leaves := [x.clone().requires_grad_() for x in inputs]), method, **options)
+        return [out, *torch.autograd.grad(out.square().sum(), leaves)]
+
+    inputs = torch.randn(3, 2, 2, sum(lengths), 8, dtype=torch.float64)
+    inputs[spoiled, 1, 0, lengths[0] + lengths[1] - 4] = value
+    packed = with_gradients(inputs, documents=torch.repeat_interleave(torch.tensor(lengths)).expand(2, -1))
+    for number, (own, *found) in enumerate(zip(inputs.split(lengths, 3), *(x.split(lengths, 2) for x in packed))):
+        if number == 1:
+            assert found[0][1].isnan().any() and found[0][0].isfinite().all()
+        else:
+            assert_close(found, with_gradients(own))
 
 
 @pytest.mark.parametrize(("degree", "size"), [(2, 1), (2, 7), (2, 8), (4, 5), (4, 6), (6, 3), (8, 2)])
@@ -76,6 +108,7 @@ def test_polynomial_features_give_the_true_kernel(degree, size, c):
     features, (q, k) = Polynomial(degree, c), torch.randn(2, 9, size, dtype=torch.float64)
     assert features(q).shape == (9, features.width(size))
     assert_close(features(q) @ features(k).T, (q @ k.T + c) ** degree)
+    assert torch.autograd.gradcheck(features, q[:1].clone().requires_grad_(), fast_mode=True)
 
 
 def test_exp_is_its_formula():

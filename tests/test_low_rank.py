@@ -173,25 +173,17 @@ def test_autocast_and_checkpointing_change_nothing(kind, device):
 
 
 @every_kind
-def test_compiles(kind, device):
+@pytest.mark.parametrize("packs", [False, True])
+def test_compiles(kind, packs, device):
     method, inputs = build(kind, 8, 200).to(device), draw(200, 4, device=device)
     key_mask, documents = (x.to(device) for x in ragged())
 
     def attend(*inputs):
-        # Only causal `Pooled` leaves documents in place.
-        return [fv.attention(*inputs, method, key_mask=key_mask, documents=documents if method.causal else None)]
+        return [fv.attention(*inputs, method, key_mask=key_mask, documents=documents if packs else None)]
 
     torch.compiler.reset()
     compiled, upstream = torch.compile(attend, fullgraph=True, backend="eager"), [torch.randn_like(inputs[0])]
     assert_close(*(with_gradients(function, inputs, method, upstream) for function in (compiled, attend)))
-
-
-def test_documents_run_outside_the_graph():
-    def attend(*inputs):
-        return fv.attention(*inputs, method, documents=ragged()[1])
-
-    method, inputs = Pooled(8, causal=False), draw(200, 4)
-    assert_close(torch.compile(attend, backend="eager")(*inputs), attend(*inputs))
 
 
 @every_kind

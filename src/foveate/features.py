@@ -1,5 +1,7 @@
 """Feature maps for `Linear` and `LocalLinear`. Each takes `(..., head_dim)` and gives `(..., features)`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
@@ -82,6 +84,10 @@ class Polynomial(FeatureMap):
         self.width(x.shape[-1])
         return _power(pad(x.to(wide(x.dtype)), (0, 1), value=self.c**0.5), self.degree)
 
+    def of_products(self, products: Tensor) -> Tensor:
+        """The kernel itself, from `q·k`."""
+        return (products + self.c) ** self.degree
+
     def extra_repr(self) -> str:
         return f"{self.degree}, c={self.c}"
 
@@ -92,13 +98,38 @@ def _power(x: Tensor, degree: int) -> Tensor:
         return x
     if degree % 2:
         return (_power(x, degree - 1).unsqueeze(-1) * x.unsqueeze(-2)).flatten(-2)
-    # Each pair of features once: those that lie `s` apart on a ring, for `s` up to half way round.
-    x = _power(x, degree // 2)
-    size = x.shape[-1]
-    weights = x.new_full((size // 2 + 1, 1), 2**0.5)
-    weights[:: size // 2 + size % 2] = 1
-    rotations = torch.cat([x, x[..., : size // 2]], -1).unfold(-1, size, 1)
-    return (rotations * x.unsqueeze(-2)).mul_(weights).flatten(-2)
+    return _Pairs.apply(_power(x, degree // 2)).flatten(-2)
+
+
+class _Pairs(torch.autograd.Function):
+    """Each pair of features once: row `s` has those that lie `s` apart on a ring, for `s` up to half way round.
+
+    A pair stands for both of its orders, except in the first row and, for an even size, the last.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        rotations, x = _ring(x).unfold(-1, size := x.shape[-1], 1), x.unsqueeze(-2)
+        # Left to itself, the product would take the layout of the overlapping view.
+        pairs = torch.mul(rotations, x * 2**0.5, out=x.new_empty(rotations.shape))
+        pairs[..., :: (size + 1) // 2, :] = rotations[..., :: (size + 1) // 2, :] * x
+        return pairs
+
+    @staticmethod
+    def backward(ctx: Any, d_pairs: Tensor) -> Tensor:
+        """Row by row, since autograd would make several tensors as large as the pairs."""
+        (x,), size = ctx.saved_tensors, d_pairs.shape[-1]
+        d_x, d_ring = torch.zeros_like(x), torch.zeros_like(ring := _ring(x))
+        for shift, d_row in enumerate(d_pairs.unbind(-2)):
+            weight = 2**0.5 if shift % ((size + 1) // 2) else 1
+            d_x.addcmul_(d_row, ring[..., shift : shift + size], value=weight)
+            d_ring[..., shift : shift + size].addcmul_(d_row, x, value=weight)
+        return d_x + d_ring[..., :size] + pad(d_ring[..., size:], (0, size - size // 2))
+
+
+def _ring(x: Tensor) -> Tensor:
+    return torch.cat([x, x[..., : x.shape[-1] // 2]], -1)
 
 
 def _count(size: int, degree: int) -> int:

@@ -196,4 +196,4 @@ def outside_graphs(function: Function, reason: str) -> Function:
 
 def only_real(x: Tensor, real: Tensor | None) -> Tensor:
     """`(batch, heads, length, size)` with zeros at padded tokens, which may have held NaN."""
-    return x if real is None else x.where(real[:, None, :, None], 0)
+    return x if real is None or (is_free_to_read(real) and real.all()) else x.where(real[:, None, :, None], 0)

@@ -5,12 +5,15 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from foveate.kernels.scoring import Bias
 from foveate.kernels.tensors import wide, without_autocast
-from foveate.methods.base import OPTIONS, Call, Method, Result
+from foveate.methods.base import OPTIONS, Call, Method, Result, is_free_to_read
+from foveate.patterns import Full, Window
 from foveate.planning.buckets import Buckets
 
 MOST_BUCKETS = 2**14
 MOST_ROUNDS = 64
+SMALL, MOST_PAIRS = 256, 2**22  # the length of a call whose pairs are all compared, and those of all its rounds
 
 
 class Bucketed(Method):
@@ -29,8 +32,12 @@ class Bucketed(Method):
     def _attend(self, call: Call, queries: Tensor, keys: Tensor, count: int) -> Result:
         """Given each token's `(rounds, batch, heads, length)` buckets, of which there are `count`."""
         (batch, heads, q_len, _), kv_heads, sinks = call.shape, call.k.shape[1], call.scoring.sink_logits
+        if (mask := self._mask(call, queries, keys)) is not None:
+            # Unlike `Full`, a window voids padded queries.
+            pattern = Window(SMALL, 0 if self.causal else SMALL) if call.is_packed else Full()
+            return call._replace(scoring=call.scoring._replace(bias=Bias(mask))).softmax(pattern)
         queries = queries.unflatten(2, (kv_heads, -1)).mT.flatten(3)
-        pattern = Buckets(queries, keys, count, heads // kv_heads, self.window, self.causal)
+        buckets = Buckets(queries, keys, count, heads // kv_heads, self.window, self.causal)
 
         def folded(x: Tensor) -> Tensor:
             return x.unflatten(1, (kv_heads, -1)).transpose(2, 3).reshape(batch * kv_heads, 1, -1, x.shape[3])
@@ -39,7 +46,7 @@ class Bucketed(Method):
             return x.squeeze(1).unflatten(1, (q_len, -1)).transpose(1, 2).reshape(batch, heads, q_len, *x.shape[3:])
 
         q, k, v, scoring = *map(folded, call[:3]), call.scoring._replace(sink_logits=None)
-        out, lse = call._replace(q=q, k=k, v=v, scoring=scoring, needs_lse=True).softmax(pattern)
+        out, lse = call._replace(q=q, k=k, v=v, scoring=scoring, needs_lse=True).softmax(buckets)
         assert lse is not None
         out, lse = unfolded(out), unfolded(lse)
         if sinks is None:
@@ -48,6 +55,24 @@ class Bucketed(Method):
         floor = torch.finfo(lse.dtype).min
         total = torch.logaddexp(lse.clamp(min=floor), sinks[:, None])
         return (out * (lse - total).exp()[..., None]).to(out.dtype), total.where(total > floor, -torch.inf)
+
+    def _mask(self, call: Call, queries: Tensor, keys: Tensor) -> Tensor | None:
+        """The additive mask of a call too small to repay sorting, if no bucket has more keys than a window."""
+        rounds, (batch, heads, q_len, kv_len) = len(keys), call.shape
+        if (
+            max(q_len, kv_len) > SMALL
+            or rounds * batch * heads * q_len * kv_len > MOST_PAIRS
+            or not is_free_to_read(keys)
+        ):
+            return None
+        # In floats, since operations on bools are not vectorised.
+        queries, keys = queries.float().unflatten(2, (keys.shape[2], -1)), keys.float()[:, :, :, None]
+        alike = torch.eq(queries[..., None], keys[..., None, :], out=keys.new_empty(0)).flatten(2, 3)
+        if kv_len > self.window and alike.sum(4).amax() > self.window:
+            return None
+        seen = alike[0] if rounds == 1 else alike.amax(0)
+        seen = seen.tril_(kv_len - q_len) if self.causal and not call.is_packed else seen
+        return torch.threshold_(seen.sub_(1), -0.5, -torch.inf).to(call.q.dtype)
 
     def _at_most(self, name: str, value: int, most: int) -> int:
         if self._count(name, value) > most:
@@ -87,7 +112,9 @@ class LSH(Bucketed):
         return closest(x, self.rotation(x.shape[3], x.device), self.buckets)
 
     def forward(self, call: Call) -> Result:
-        return self._attend(call, self.buckets_of(call.q), self.buckets_of(call.k), self.buckets)
+        rotation = self.rotation(call.q.shape[3], call.q.device)
+        queries, keys = (closest(x, rotation, self.buckets) for x in (call.q, call.k))
+        return self._attend(call, queries, keys, self.buckets)
 
 
 def closest(x: Tensor, directions: Tensor, count: int) -> Tensor:

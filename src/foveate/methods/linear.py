@@ -13,6 +13,7 @@ from foveate.methods import sights
 from foveate.methods.base import Call, Method, Result
 from foveate.methods.mapped import Features, Sums, checked_features
 from foveate.methods.sights import Sight, linear_sums
+from foveate.methods.unpacking import one_by_one, tokens_at
 
 
 class Linear(Method):
@@ -42,17 +43,20 @@ class Linear(Method):
         self._rates: dict[tuple[Any, ...], Tensor] = {}
 
     def forward(self, call: Call) -> Result:
+        if not self.causal and (out := one_by_one(self.forward, call)) is not None:
+            return out, None
         if self.chunk and not self.causal and _folds(call, self.chunk):
             return _by_chunks(call, self.features, self.chunk), None
-        return self.sums(call).out, None
+        return self.sums(call, keeps_state=False).out, None
 
-    def sums(self, call: Call, sight: Sight | None = None) -> Sums:
+    def sums(self, call: Call, sight: Sight | None = None, keeps_state: bool = True) -> Sums:
         rates = None if self.decay is None else self.rates_for(call)
         if rates is not None and rates.shape[1] > call.k.shape[1]:
             # Heads that share keys decay apart, so each needs a state of its own.
             k, v = (x.repeat_interleave(rates.shape[1] // x.shape[1], 1) for x in (call.k, call.v))
             call = call._replace(k=k, v=v)
-        return linear_sums(call, self.features, sight or sight_of(call, self.causal, self.chunk), rates)
+        sight = sight or sight_of(call, self.causal, self.chunk)
+        return linear_sums(call, self.features, sight, rates, keeps_state=keeps_state)
 
     def extra_repr(self) -> str:
         decay = self.decay and f", decay={list(self.decay) if len(self.decay) > 1 else self.decay[0]}"
@@ -89,22 +93,25 @@ def sight_of(call: Call, causal: bool, chunk: int | None = None) -> Sight:
 
 
 def _folds(call: Call, chunk: int) -> bool:
-    """Whether chunks are whole runs of slots, and long enough to be worth a state each."""
+    """Whether chunks are whole runs of real tokens, and long enough to be worth a state each."""
     _, _, q_len, kv_len = call.shape
-    return not call.is_packed and q_len == kv_len and 32 <= chunk <= kv_len
+    return call.packing.documents is None and q_len == kv_len and 32 <= chunk <= kv_len
 
 
 def _by_chunks(call: Call, features: Features, chunk: int) -> Tensor:
-    """Each chunk as a sequence of its own."""
-    batch, _, length, _ = call.shape
+    """Each chunk as a sequence of its own, once any padding has moved to the end."""
+    (batch, _, length, _), real, inputs, order = call.shape, call.packing.key_mask, list(call[:3]), None
     extra = -length % chunk
-    q, k, v = (
-        (pad(x, (0, 0, 0, extra)) if extra else x).unflatten(2, (-1, chunk)).transpose(1, 2).flatten(0, 1)
-        for x in (call.q, call.k, call.v)
-    )
-    real = (torch.arange(length + extra, device=q.device) < length).repeat(batch).view(-1, chunk) if extra else None
-    out = linear_sums(call._replace(q=q, k=k, v=v), features, Sight(False, real_keys=real)).out
-    return out.unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)[:, :, :length]
+    if real is not None:
+        real, order = real.sort(dim=1, descending=True, stable=True)
+        inputs = [tokens_at(x, pad(order, (0, extra))) for x in inputs]
+    elif extra:
+        real, inputs = call.q.new_ones(1, length, dtype=torch.bool), [pad(x, (0, 0, 0, extra)) for x in inputs]
+    q, k, v = (x.unflatten(2, (-1, chunk)).transpose(1, 2).flatten(0, 1) for x in inputs)
+    real = None if real is None else pad(real, (0, extra)).expand(batch, -1).reshape(-1, chunk)
+    out = linear_sums(call._replace(q=q, k=k, v=v), features, Sight(False, real, real)).out
+    out = out.unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)
+    return out[:, :, :length] if order is None else tokens_at(out, order.argsort(dim=1))
 
 
 def _logarithms(decay: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:

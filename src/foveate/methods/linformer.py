@@ -5,13 +5,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from foveate.kernels.tensors import wide, without_autocast
-from foveate.methods.base import OPTIONS, Call, Method, Result, weights_shape
+from foveate.methods.base import OPTIONS, Call, Result, weights_shape
+from foveate.methods.opaque import Opaque
 from foveate.methods.unpacking import by_document, real_tokens, with_finite_padding
 from foveate.patterns import Full
 from foveate.planning import Packing
 
 
-class Linformer(Method):
+class Linformer(Opaque):
     """`softmax(scale * q (E k)ᵀ) F v`, where `E` is `key_projection` and `F` is `value_projection`. Not causal.
 
     Both are learned `(rank, max_length)` matrices that heads share, and a token's column is its position in its
@@ -24,6 +25,7 @@ class Linformer(Method):
 
     options = OPTIONS - {"bias"}
     positional = False
+    settings = ("max_length", "rank", "key_projection", "value_projection")
 
     def __init__(self, max_length: int, rank: int) -> None:
         super().__init__()
@@ -41,6 +43,9 @@ class Linformer(Method):
         return f"{self.max_length}, {self.rank}"
 
     def forward(self, call: Call) -> Result:
+        return self.eagerly(call) if call.packing.documents is None else self.opaquely(call)
+
+    def eagerly(self, call: Call) -> Result:
         with without_autocast(call.q):
             return by_document(self._attend, with_finite_padding(call))
 

@@ -8,7 +8,9 @@ from foveate.methods import sights
 from foveate.methods.base import Call, Method, Result, is_free_to_read
 from foveate.methods.mapped import Features, Sums, can_divide_by, checked_features
 from foveate.methods.sights import Sight, linear_sums
+from foveate.methods.unpacking import tokens_at
 from foveate.patterns import Window
+from foveate.planning.counting import take
 
 
 class LocalLinear(Method):
@@ -29,7 +31,7 @@ class LocalLinear(Method):
 
     def sums(self, call: Call) -> Sums:
         """The causal ones, as if there were no window."""
-        return linear_sums(call, self.features, sights.up_to_own(call, None))
+        return linear_sums(call, self.features, sights.up_to_own(call, None), keeps_state=True)
 
     def extra_repr(self) -> str:
         return f"{self.window}, {self.features!r}, causal={self.causal}"
@@ -38,34 +40,40 @@ class LocalLinear(Method):
         """The sums over the keys before each query's window, and over those after it, if there can be any."""
         (_, _, q_len, kv_len), window = call.shape, self.window
         earlier = later = Sight(True)
-        is_regular = _slots_keep_distances(call)
-        if call.is_packed or not is_regular:
+        sits_apart, has_gaps = call.packing.query_documents is not None or q_len > kv_len, _may_have_gaps(call)
+        if call.is_packed or sits_apart:
             numbering = call.numbering()
             position = numbering.queries.position
             earlier = sights.before(numbering, 0, position - window + 1, numbering.keys.position == 0)
             later = later if self.causal else sights.after(numbering, position + window)
 
         def sums(q: Tensor, k: Tensor, v: Tensor, sight: Sight, count: int) -> Sums:
-            if is_regular:
-                # Queries are the last positions, so with only `count` keys each is a window ahead of those it sees.
-                k, v, sight = k[:, :, :count], v[:, :, :count], sight.causal_on_first(count)
+            """The queries are the last of `count` slots."""
+            if has_gaps and not sits_apart:
+                # Each real slot gets the key that lies a window before it.
+                assert sight.real_keys is not None
+                real = sight.real_keys[:, :count]
+                ranks = real.cumsum(1) - (window + 1)
+                slots = take(real.argsort(dim=1, descending=True, stable=True), ranks.clamp(min=0))
+                k, v = tokens_at(k, slots), tokens_at(v, slots)
+                sight = sight.causal_on(lambda marks: take(marks, slots) & real & (ranks >= 0))
+            elif not sits_apart:
+                # Without the last keys, each query is a window ahead of those that it sees.
+                k, v = k[:, :, : count - window], v[:, :, : count - window]
+                sight = sight.causal_on(lambda marks: marks[:, : count - window])
             return linear_sums(call._replace(q=q, k=k, v=v), self.features, sight)
 
-        far = [sums(call.q, call.k, call.v, earlier, kv_len - window)] if kv_len > window else []
-        if not self.causal and (q_len > window or not is_regular):
-            reverse = sums(call.q.flip(2), call.k.flip(2), call.v.flip(2), later, q_len - window)
+        far = [sums(call.q, call.k, call.v, earlier, kv_len)] if kv_len > window else []
+        if not self.causal and (q_len > window or sits_apart):
+            reverse = sums(call.q.flip(2), call.k.flip(2), call.v.flip(2), later, q_len)
             far.append(reverse.map(lambda x: x.flip(2)))
         return far
 
 
-def _slots_keep_distances(call: Call) -> bool:
-    """Whether it is known that tokens of a document lie as many slots apart as positions."""
-    key_mask = call.packing.key_mask
-    if call.packing.query_documents is not None or call.q.shape[2] > call.k.shape[2]:
-        return False
-    if key_mask is None:
-        return True
-    return is_free_to_read(key_mask) and bool(pad(key_mask, (1, 1)).diff().sum(1).amax() <= 2)
+def _may_have_gaps(call: Call) -> bool:
+    """Whether padding may lie between real tokens."""
+    real = call.packing.key_mask
+    return real is not None and not (is_free_to_read(real) and pad(real, (1, 1)).diff().sum(1).amax() <= 2)
 
 
 def _joined(near: Tensor, lse: Tensor, far: list[Sums]) -> Tensor:

@@ -15,15 +15,19 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from foveate.engine.scanning import scan
-from foveate.features import Exponential, FeatureMap
+from foveate.features import Exponential, FeatureMap, Polynomial
 from foveate.kernels.scanning import LEAST_MASS, TILE, Scan
 from foveate.kernels.scoring import LOG2_E
 from foveate.kernels.tensors import wide
-from foveate.methods.base import Method, State, only_real
+from foveate.methods.base import Method, State, is_free_to_read, only_real
+from foveate.methods.direct import direct_scan
 
 Features = str | Callable[[Tensor], Tensor]
+Engine = Callable[[Tensor, Tensor, Tensor, Tensor | None, Scan], tuple[Tensor, Tensor, Tensor | None]]
 FUSED = ("elu", "relu")
 PIECE = {"cpu": 2**20, "cuda": 2**28}  # features of the queries at one time
+# The longest call that a CPU computes as one tile, and its most pairs. A polynomial's pairs spare it many features.
+SMALL, SMALL_POLYNOMIAL = (4 * TILE, 2**18), (16 * TILE, 2**23)
 FAR = 2**30  # beyond every logarithm of a feature
 NO_LEVEL = -2 * FAR  # of a state without keys
 HEADROOM = 16  # the logarithm of a token's largest exponential feature, which leaves more room for its smallest
@@ -49,28 +53,42 @@ def checked_features(owner: object, features: Features) -> Features:
     return features
 
 
-def mapped_scan(features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> Sums:
-    """As the engine's scan, but causal queries are the last positions of any number of keys."""
+def mapped_scan(
+    features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan, keeps_state: bool
+) -> Sums:
+    """As the engine's scan, but causal queries are the last positions of any number of keys.
+
+    Unless it `keeps_state`, the state in the result is unspecified.
+    """
     q_len, kv_len = q.shape[2], k.shape[2]
     if options.causal and q_len > kv_len:
         ahead, real = q_len - kv_len, options.real_queries
         options = options._replace(real_queries=None if real is None else real[:, ahead:])
-        sums = mapped_scan(features, q[:, :, ahead:], k, v, state, options)
+        sums = mapped_scan(features, q[:, :, ahead:], k, v, state, options, keeps_state)
         return sums.map(lambda x: pad(x, (0, 0) * (x.ndim - 3) + (ahead, 0)))
 
     width = features.width(q.shape[3]) if isinstance(features, FeatureMap) else q.shape[3]
+    kernel = features if type(features) is Polynomial and is_free_to_read(q) else None
+    longest, most_pairs = SMALL_POLYNOMIAL if kernel and not keeps_state and state.sums is None else SMALL
+    is_small = is_free_to_read(q) and max(q_len, kv_len) <= longest and q.shape[:3].numel() * kv_len <= most_pairs
+
+    def step(keeps_state: bool, *arguments: Any) -> Sums:
+        engine: Engine = partial(direct_scan, kernel, keeps_state) if kernel or is_small else scan
+        return _step(engine, "identity" if kernel else features, *arguments)
+
+    if is_small:
+        return step(keeps_state, q, k, v, state, options)
     most = None if isinstance(features, str) else _most_tokens(q, width)
+    most = 4 * TILE if kernel and most else most
     of_queries, of_keys = _cuts(q_len, kv_len, options.causal, most)
-    step = partial(_step, features)
-    if len(of_keys) > 1 and width > 8 * q.shape[3] and torch.is_grad_enabled():
-        step = partial(checkpoint, step, use_reentrant=False)
+    recomputes = len(of_keys) > 1 and width > 8 * q.shape[3] and torch.is_grad_enabled()
+    run = partial(checkpoint, step, use_reentrant=False) if recomputes else step
 
     parts = []
-    for (queries, real_queries), (keys, values, real_keys, gates) in zip(
-        _split(of_queries, q, options.real_queries), _split(of_keys, k, v, options.real_keys, options.gates)
-    ):
-        causal = options.causal and queries.shape[2] == keys.shape[2]
-        *results, state = step(queries, keys, values, state, Scan("identity", causal, real_queries, real_keys, gates))
+    pieces = zip(_split(of_queries, q, options.real_queries), _split(of_keys, k, v, options.real_keys, options.gates))
+    for number, ((queries, real_queries), (keys, values, real_keys, gates)) in enumerate(pieces, 1):
+        own = Scan("identity", options.causal and queries.shape[2] == keys.shape[2], real_queries, real_keys, gates)
+        *results, state = run(keeps_state or number < len(of_keys), queries, keys, values, state, own)
         parts += [results] if queries.shape[2] else []
     out, mass, level = parts[0] if len(parts) == 1 else (torch.cat(x, 2) for x in zip(*parts))
     return Sums(out, mass, level, state)
@@ -109,21 +127,21 @@ def _split(sizes: list[int], *tensors: Tensor | None) -> list[tuple[Any, ...]]:
     return list(zip(*([None] * len(sizes) if x is None else x.split(sizes, min(2, x.ndim - 1)) for x in tensors)))
 
 
-def _step(features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> Sums:
+def _step(engine: Engine, features: Features, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> Sums:
     if not isinstance(features, str):
         # The kernels hide padding, but its NaN would reach the gradients of the map.
         q, k = only_real(q, options.real_queries), only_real(k, options.real_keys)
     if isinstance(features, Exponential):
-        return _exponential_step(features.logarithm(q), features.logarithm(k), v, state, options)
+        return _exponential_step(engine, features.logarithm(q), features.logarithm(k), v, state, options)
     if isinstance(features, str):
         options = options._replace(features=features)
     else:
         q, k = _called(features, q, k)
-    out, mass, sums = scan(q, k, v, state.sums, options)
+    out, mass, sums = engine(q, k, v, state.sums, options)
     return Sums(out, mass, mass.new_zeros(()).expand_as(mass), State(sums))
 
 
-def _exponential_step(q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> Sums:
+def _exponential_step(engine: Engine, q: Tensor, k: Tensor, v: Tensor, state: State, options: Scan) -> Sums:
     """From the features' logarithms. Keys are relative to the largest so far, and gates rescale the state."""
     peaks = k.detach().amax(3).nan_to_num().clamp(-FAR, FAR).long() - HEADROOM
     if options.real_keys is not None:
@@ -138,10 +156,10 @@ def _exponential_step(q: Tensor, k: Tensor, v: Tensor, state: State, options: Sc
     query_level, key_level = q.detach().amax(3) - HEADROOM, levels[..., 1:].to(k.dtype)
     # A padded key may lie far above the level.
     q, k = (q - query_level[..., None]).exp_(), only_real(k - key_level[..., None], options.real_keys).exp_()
-    out, mass, sums = scan(q, k, v, state.sums, options._replace(gates=gates))
+    out, mass, sums = engine(q, k, v, state.sums, options._replace(gates=gates))
     if out.requires_grad:
         out = out.where(can_divide_by(mass)[..., None], out.detach())
-    met = key_level if options.causal else levels[..., -1:].to(k.dtype)
+    met = key_level[..., -q.shape[2] :] if options.causal else levels[..., -1:].to(k.dtype)
     level = (query_level.unflatten(1, (k.shape[1], -1)) + met[:, :, None]).flatten(1, 2)
     return Sums(out, mass, level, State(sums, levels[..., -1:]))
 

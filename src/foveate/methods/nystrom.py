@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from foveate.kernels.tensors import wide, without_autocast
-from foveate.methods.base import Call, Method, Result, only_real
+from foveate.methods.base import Call, Result, only_real
+from foveate.methods.opaque import Opaque
 from foveate.methods.unpacking import block_means, by_document, real_tokens, segment_means
 from foveate.patterns import Full
 from foveate.planning import Packing
@@ -12,7 +13,7 @@ from foveate.planning import Packing
 ITERATIONS = 6
 
 
-class Nystrom(Method):
+class Nystrom(Opaque):
     """`A(q, k̃) A(q̃, k̃)⁺ A(q̃, k) v`, where `A` is the softmax of scaled scores. Self-attention only, and not causal.
 
     The landmarks `q̃` and `k̃` are the means of segments, and token `t` of `n` joins segment `t * landmarks // n`.
@@ -20,6 +21,7 @@ class Nystrom(Method):
     """
 
     options = frozenset({"scale"})
+    settings = ("landmarks",)
 
     def __init__(self, landmarks: int) -> None:
         super().__init__()
@@ -34,6 +36,9 @@ class Nystrom(Method):
             raise ValueError(f"{self!r} is for self-attention, not for {q_len} queries against {kv_len} keys")
         if call.packing.query_documents is not None:
             raise ValueError(f"{self!r} is for self-attention, so documents must be one tensor, not a pair")
+        return self.eagerly(call) if call.packing.documents is None else self.opaquely(call)
+
+    def eagerly(self, call: Call) -> Result:
         q, k, v = (x.to(wide(x.dtype)) for x in (only_real(call.q, call.packing.key_mask), call.k, call.v))
         with without_autocast(q):
             out, _ = by_document(self._attend, call._replace(q=q, k=k, v=v))

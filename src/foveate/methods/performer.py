@@ -11,6 +11,7 @@ from foveate.methods.base import Call, Method, Result
 from foveate.methods.linear import sight_of
 from foveate.methods.mapped import Sums
 from foveate.methods.sights import Sight, linear_sums
+from foveate.methods.unpacking import one_by_one
 
 
 class Performer(Method):
@@ -55,13 +56,15 @@ class Performer(Method):
         return RandomFeatures(self.projection, scale)
 
     def forward(self, call: Call) -> Result:
-        return self.sums(call).out, None
+        out = None if self.causal else one_by_one(self.forward, call)
+        return self.sums(call, keeps_state=False).out if out is None else out, None
 
-    def sums(self, call: Call, sight: Sight | None = None) -> Sums:
+    def sums(self, call: Call, sight: Sight | None = None, keeps_state: bool = True) -> Sums:
         checked_width(self, self.projection, call.q.shape[3])
         if (scale := call.scoring.scale) < 0:
             call = call._replace(q=-call.q)
-        return linear_sums(call, self.feature_map(abs(scale)), sight or sight_of(call, self.causal))
+        sight = sight or sight_of(call, self.causal)
+        return linear_sums(call, self.feature_map(abs(scale)), sight, keeps_state=keeps_state)
 
     def extra_repr(self) -> str:
         (features, head_dim), seed = self.projection.shape, f", seed={self.seed}" if self.seed else ""

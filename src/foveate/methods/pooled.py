@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from foveate.methods.base import OPTIONS, Call, Method, Result, only_real
+from foveate.methods.base import OPTIONS, Call, Result, only_real
+from foveate.methods.opaque import Opaque
 from foveate.methods.unpacking import block_means, by_document, segment_means, with_finite_padding
 from foveate.patterns import Full
 from foveate.planning import Packing
 from foveate.planning.counting import count_below, take
 
 
-class Pooled(Method):
+class Pooled(Opaque):
     """Softmax attention to the mean key and mean value of each `block` real tokens of a document.
 
     Args:
@@ -20,6 +21,7 @@ class Pooled(Method):
     """
 
     options = OPTIONS - {"bias"}
+    settings = ("block",)
 
     def __init__(self, block: int, *, causal: bool) -> None:
         super().__init__()
@@ -31,6 +33,9 @@ class Pooled(Method):
     def forward(self, call: Call) -> Result:
         if self.causal:
             return self._attend_to_earlier(call)
+        return self.eagerly(call) if call.packing.documents is None else self.opaquely(call)
+
+    def eagerly(self, call: Call) -> Result:
         return by_document(self._attend_to_all, with_finite_padding(call))
 
     def _attend_to_all(self, call: Call) -> Result:

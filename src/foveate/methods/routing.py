@@ -1,7 +1,8 @@
 """The Routing Transformer's buckets (Roy et al., 2021): spherical k-means, learned online."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn.functional import normalize
 
 from foveate.features import checked_width
 from foveate.kernels.tensors import wide, without_autocast
-from foveate.methods.base import Call, Result, outside_graphs
+from foveate.methods.base import Call, Result
 from foveate.methods.bucketed import MOST_BUCKETS, Bucketed, closest, pieces, random_directions
 
 MOST_REMEMBERED = 64  # calls whose backward pass may still recompute them
@@ -55,28 +56,24 @@ class Routing(Bucketed):
 
     def forward(self, call: Call) -> Result:
         clusters = checked_width(self, self.centroids, call.q.shape[3])
-        if self.training:
-            learn = outside_graphs(self._learn, "a graph could not tell Routing's recomputation from a new call")
-            queries, keys = learn(call)
-        else:
-            queries, keys = self.buckets_of(call.q), self.buckets_of(call.k)
+        queries, keys = self._learn(call) if self.training else map(self.buckets_of, (call.q, call.k))
         return self._attend(call, queries, keys, clusters)
 
     @torch.no_grad()
     def _learn(self, call: Call) -> tuple[Tensor, Tensor]:
         """Assign the tokens, and then update. A checkpoint's recomputation repeats the first step alone."""
-        ticket = int(torch.randint(2**62, (), device="cpu"))
-        if torch._C._current_graph_task_id() != -1:
-            return _assign(call, self._history.recall(ticket))
-        self._history.remember(ticket, self.centroids.clone())
-        queries, keys = _assign(call, self.centroids)
+        ticket = torch.randint(2**62, (), device="cpu")
+        centroids, is_new = torch.ops.foveate.centroids(self.centroids, self._history.name, ticket)
+        queries, keys = (closest(x, centroids.to(x.device)[None], len(centroids)) for x in (call.q, call.k))
+        if not torch.compiler.is_compiling() and _is_recomputing():
+            return queries, keys
         real_queries = None if call.packing.key_mask is None else call.numbering().real_queries
         with without_autocast(call.q):
             sums = self._sums(call.q, queries, real_queries) + self._sums(call.k, keys, call.packing.key_mask)
             sizes = sums.norm(dim=1, keepdim=True)
             targets = normalize(sums.where(sizes > 0, sums.index_select(0, sizes.argmax(0))))
             moved = normalize(self.centroids.to(targets).lerp(targets, 1 - self.decay))
-        self.centroids.copy_(moved.where(sizes.amax() > 0, self.centroids))
+        self.centroids.copy_(moved.to(centroids).where(is_new & (sizes.amax() > 0).to(is_new), self.centroids))
         return queries, keys
 
     def _sums(self, x: Tensor, buckets: Tensor, real: Tensor | None) -> Tensor:
@@ -99,17 +96,18 @@ class Routing(Bucketed):
         return self
 
 
-def _assign(call: Call, centroids: Tensor) -> tuple[Tensor, Tensor]:
-    directions = centroids.to(call.q.device)[None]
-    return closest(call.q, directions, len(centroids)), closest(call.k, directions, len(centroids))
-
-
 class _History:
     """The centroids that recent calls used, by a random ticket: a checkpoint restores the generator that drew it."""
 
     def __init__(self) -> None:
         self.centroids: dict[int, Tensor] = {}
         self.calls = 0  # since the last recomputation
+        self.name = torch.tensor(id(self), device="cpu")  # a tensor, so that layers can share a compiled graph
+        _HISTORIES[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts afresh, under its own name."""
+        return _History, ()
 
     def remember(self, ticket: int, centroids: Tensor) -> None:
         self.centroids.pop(ticket, None)
@@ -127,3 +125,25 @@ class _History:
                 f"at most {MOST_REMEMBERED} calls in training mode before their backward pass"
             )
         return next(reversed(self.centroids.values()))
+
+
+def _is_recomputing() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _centroids(latest: Tensor, name: Tensor, ticket: Tensor) -> tuple[Tensor, Tensor]:
+    """Those that this call must use, and whether it is a new one."""
+    history, is_new = _HISTORIES[int(name)], not _is_recomputing()
+    if is_new:
+        history.remember(int(ticket), latest.clone())
+    return (latest if is_new else history.recall(int(ticket))).clone(), latest.new_full((), is_new, dtype=torch.bool)
+
+
+_HISTORIES: WeakValueDictionary[int, _History] = WeakValueDictionary()
+# An operator, since a graph alone could not tell its recomputation from a new call.
+_NAME = "foveate::centroids"
+torch.library.define(
+    _NAME, "(Tensor latest, Tensor name, Tensor ticket) -> (Tensor, Tensor)", tags=torch.Tag.cudagraph_unsafe
+)
+torch.library.impl(_NAME, "default", _centroids)
+torch.library.register_fake(_NAME, lambda x, name, ticket: (torch.empty_like(x), x.new_empty((), dtype=torch.bool)))

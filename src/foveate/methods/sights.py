@@ -1,5 +1,6 @@
 """Linear attention over the keys that each query sees: from the start of a document or chunk, up to some key."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from foveate.kernels.scanning import TILE, Scan
 from foveate.kernels.tensors import wide
 from foveate.methods.base import Call
 from foveate.methods.mapped import Features, Sums, mapped_scan
+from foveate.methods.unpacking import tokens_at
 from foveate.planning.counting import count_below, take
 from foveate.planning.packing import Numbering
 
@@ -23,9 +25,9 @@ class Sight(NamedTuple):
     openers: Tensor | None = None  # real keys that hide all earlier ones
     stops: Tensor | None = None  # slots, which never fall
 
-    def causal_on_first(self, count: int) -> "Sight":
-        """The same sight without its stops, for a caller who knows that these follow from dropping the other keys."""
-        real_keys, openers = (None if x is None else x[:, :count] for x in (self.real_keys, self.openers))
+    def causal_on(self, function: Callable[[Tensor], Tensor]) -> "Sight":
+        """The same sight without its stops, for a caller who knows that these follow from moving the keys so."""
+        real_keys, openers = (None if x is None else function(x) for x in (self.real_keys, self.openers))
         return Sight(True, self.real_queries, real_keys, openers)
 
 
@@ -52,11 +54,13 @@ def up_to_own(call: Call, openers: Tensor | None) -> Sight:
     return Sight(True, pad(real, (call.q.shape[2] - real.shape[1], 0)), real, _and(openers, real))
 
 
-def linear_sums(call: Call, features: Features, sight: Sight, decay: Tensor | None = None) -> Sums:
+def linear_sums(
+    call: Call, features: Features, sight: Sight, decay: Tensor | None = None, *, keeps_state: bool = False
+) -> Sums:
     """`decay` is `(1, kv_heads or 1, 1)` logarithms in base 2, one for each real key."""
     q, k, v = call.q, call.k, call.v
     if sight.stops is not None:
-        return _interleaved(call, features, sight, decay)
+        return _interleaved(call, features, sight, decay, keeps_state)
     gates = None
     if decay is not None:
         gates = decay.expand(-1, -1, k.shape[2]) if sight.real_keys is None else decay * sight.real_keys[:, None]
@@ -67,10 +71,10 @@ def linear_sums(call: Call, features: Features, sight: Sight, decay: Tensor | No
     if call.work is not None and sight.causal:
         call.work.append(q.shape[0] * q.shape[1] * q.shape[2] * min(q.shape[2], TILE))
     options = Scan("identity", sight.causal, sight.real_queries, sight.real_keys, gates)
-    return mapped_scan(features, q, k, v, call.state, options)
+    return mapped_scan(features, q, k, v, call.state, options, keeps_state)
 
 
-def _interleaved(call: Call, features: Features, sight: Sight, decay: Tensor | None) -> Sums:
+def _interleaved(call: Call, features: Features, sight: Sight, decay: Tensor | None, keeps_state: bool) -> Sums:
     """Seat each query just after the last key that it sees. Any sight is then causal, and no size is read back."""
     assert sight.stops is not None
     (batch, _, q_len, kv_len), device = call.shape, call.q.device
@@ -90,11 +94,8 @@ def _interleaved(call: Call, features: Features, sight: Sight, decay: Tensor | N
     )
     openers = None if sight.openers is None else marked(sight.openers, key_seats)
     joint = Sight(True, marked(sight.real_queries, query_seats), marked(sight.real_keys, key_seats), openers)
-    sums = linear_sums(call._replace(q=q, k=k, v=v), features, joint, decay)
-    rows = (query_seats + sequences * (q_len + kv_len)).flatten()
-    return sums.map(
-        lambda x: x.transpose(1, 2).flatten(0, 1).index_select(0, rows).unflatten(0, (batch, -1)).transpose(1, 2)
-    )
+    sums = linear_sums(call._replace(q=q, k=k, v=v), features, joint, decay, keeps_state=keeps_state)
+    return sums.map(lambda x: tokens_at(x, query_seats))
 
 
 def _slots(numbering: Numbering, positions: Tensor) -> Tensor:

@@ -4,15 +4,18 @@ Tokens are gathered and never scattered, since a scattered sum takes atomics on 
 """
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from foveate.kernels.tensors import wide
-from foveate.methods.base import Call, Result, only_real, outside_graphs
+from foveate.methods.base import Call, Result, is_free_to_read, only_real
 from foveate.planning import Packing
 from foveate.planning.counting import take
+
+ROWS_FOR_A_CALL = 512  # queries of one head, which take about as long as a call's fixed work
 
 
 def by_document(function: Callable[[Call], Result], call: Call) -> Result:
@@ -23,7 +26,26 @@ def by_document(function: Callable[[Call], Result], call: Call) -> Result:
     """
     if call.packing.documents is None:
         return function(call)
-    return outside_graphs(_in_batches, "the shapes of this method's batches depend on the documents")(function, call)
+    return _in_batches(function, call)
+
+
+def one_by_one(function: Callable[[Call], Result], call: Call) -> Tensor | None:
+    """The output of a `function` on a view of each document. None unless they are known to be few enough for that."""
+    (batch, heads, q_len, kv_len), (key_mask, documents, query_documents) = call.shape, call.packing[:3]
+    if documents is None or query_documents is not None or q_len != kv_len or not is_free_to_read(documents):
+        return None
+    rows = [row.unique_consecutive(return_counts=True)[1] for row in documents.expand(batch, -1)]
+    if sum(map(len, rows)) > 4 + batch * heads * q_len // ROWS_FOR_A_CALL:
+        return None
+
+    def views(x: Tensor, dim: int) -> list[Tensor]:
+        sequences = x.split(1) if batch > 1 else [x]
+        return [view for one, lengths in zip(sequences, rows) for view in one.split(lengths.tolist(), dim)]
+
+    masks = repeat(None) if key_mask is None else views(key_mask.expand(batch, -1), 1)
+    parts = zip(*(views(x, 2) for x in call[:3]), masks)
+    outs = [function(call._replace(q=q, k=k, v=v, packing=Packing(real)))[0] for q, k, v, real in parts]
+    return _as_batch(torch.cat([_as_tokens(out) for out in outs]), batch)
 
 
 def with_finite_padding(call: Call) -> Call:
@@ -39,14 +61,23 @@ def real_tokens(
     inputs: list[Tensor], key_mask: Tensor | None, ranks: Tensor, wanted: Tensor | None = None
 ) -> list[Tensor]:
     """Each input's real tokens of these `(batch or 1, count)` ranks; zeros for any missing or not `wanted`."""
-    batch, _, length, _ = inputs[0].shape
+    length = inputs[0].shape[2]
     slots, found = ranks % length, ranks < length
     if key_mask is not None:
         slots = take(key_mask.argsort(dim=1, descending=True, stable=True), slots)
         found = found & take(key_mask, slots)
-    hidden = ~(found if wanted is None else found & wanted).expand(batch, -1).reshape(-1, 1, 1)
-    slots = (slots + length * torch.arange(batch, device=slots.device)[:, None]).flatten()
-    return [_as_batch(_as_tokens(x).index_select(0, slots).masked_fill_(hidden, 0), batch) for x in inputs]
+    found = found if wanted is None else found & wanted
+    return [only_real(tokens_at(x, slots), found) for x in inputs]
+
+
+def tokens_at(x: Tensor, slots: Tensor) -> Tensor:
+    """`x[b, :, slots[b]]`, for `(batch or 1, count)` slots. Whole rows are the fastest to gather."""
+    batch, heads, length = x.shape[:3]
+    if x.stride(1) < x.stride(2):
+        rows = slots + length * torch.arange(batch, device=x.device)[:, None]
+        return _as_batch(_as_tokens(x).index_select(0, rows.flatten()), batch)
+    rows = slots[:, None] + length * torch.arange(batch * heads, device=x.device).view(batch, heads, 1)
+    return x.flatten(0, 2).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 def segment_means(

@@ -1,15 +1,18 @@
 """Gumbel top-k with a straight-through estimate, which both learned methods choose by."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
 from foveate.kernels.tensors import without_autocast
-from foveate.methods.base import OPTIONS, Call, Method, Result, only_real, outside_graphs
+from foveate.methods.base import OPTIONS, Call, Result, only_real
 from foveate.methods.learned.division import Division
+from foveate.methods.opaque import Opaque
 from foveate.patterns import Full
 
 
-class Chooser(Method):
+class Chooser(Opaque):
     """Exact softmax attention to a query's own block, and to the other blocks that score highest.
 
     Training divides the scores by `temperature` and adds Gumbel noise, which samples blocks without replacement. The
@@ -18,29 +21,29 @@ class Chooser(Method):
     """
 
     options = OPTIONS - {"bias"}
-    _temperature = 1.0
+    settings: ClassVar[tuple[str, ...]] = ("block", "causal", "training", "_temperature")
 
     def __init__(self, block: int, causal: bool) -> None:
         super().__init__()
         self.block, self.causal = self._count("block", block), self._flag("causal", causal)
+        self.temperature = 1.0
 
     @property
     def temperature(self) -> float:
         """The lower it is, the closer training's choice comes to that of eval mode."""
-        return self._temperature
+        return float(self._temperature)
 
     @temperature.setter
     def temperature(self, value: float) -> None:
         if self._number("temperature", value) <= 0:
             raise ValueError(f"{type(self).__name__}'s temperature must be positive, not {value}")
-        self._temperature = float(value)
+        # A graph would be compiled anew for each value of a float.
+        self._temperature = torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
     def forward(self, call: Call) -> Result:
-        if call.q.is_meta:
-            return call.softmax(Full())
-        return outside_graphs(self._run, "the engine's operators take patterns, and a learned choice is none")(call)
+        return call.softmax(Full()) if call.q.is_meta else self.opaquely(call)
 
-    def _run(self, call: Call) -> Result:
+    def eagerly(self, call: Call) -> Result:
         division = Division.of(call, self.block, self.causal)
         with without_autocast(call.q):
             return self._attend(call._replace(q=only_real(call.q, division.real_queries)), division)

@@ -29,10 +29,13 @@ class LearnedBlocks(Chooser):
         causal: Whether a query sees only earlier blocks, and its own up to itself.
     """
 
+    settings = (*Chooser.settings, "heads", "max_length", "blocks", "_share", "logits")
+
     def __init__(self, heads: int, max_length: int, block: int = 64, density: float = 0.25, *, causal: bool) -> None:
         super().__init__(block, causal)
         self.heads, self.max_length = self._count("heads", heads), self._count("max_length", max_length)
         self.density, self.blocks = self._density("density", density), -(-self.max_length // self.block)
+        self._share = math.ceil(self.density * 2**32)  # integers round alike on every device
         self.logits = nn.Parameter(torch.empty(weights_shape(self, self.heads, self.blocks, self.blocks)))
         self.reset_parameters()
 
@@ -45,11 +48,9 @@ class LearnedBlocks(Chooser):
     def extra_repr(self) -> str:
         return f"{self.heads}, {self.max_length}, block={self.block}, density={self.density}, causal={self.causal}"
 
-    @torch.no_grad()
     def freeze(self) -> Blocks:
         """The pattern that eval mode computes. That of a causal method is itself causal, with no `& Causal()`."""
-        numbers, _ = self._choose(0, self.blocks, self.logits.device, self.logits.dtype, trains=False)
-        return (CausalBlocks if self.causal else Blocks)(_layout(numbers), self.block)
+        return self._frozen(self.blocks, self.logits.device, self.logits.dtype)
 
     def check(self, heads: int, longest: Tensor | int) -> None:
         """Refuse what the layout does not cover, given the real tokens of the longest document."""
@@ -61,12 +62,26 @@ class LearnedBlocks(Chooser):
         elif longest > self.max_length:
             raise ValueError(f"{problem}, but one has {int(longest)}")
 
-    def _attend(self, call: Call, division: Division) -> Result:
-        batch, heads, q_len, kv_len = call.shape
+    def eagerly(self, call: Call) -> Result:
+        _, heads, q_len, kv_len = call.shape
         may_fit = call.is_packed and kv_len > self.max_length
         self.check(heads, call.numbering().keys.length.amax() if may_fit else kv_len)
-        most = min(-(-kv_len // self.block), self.blocks)
-        stop = largest(torch.maximum(division.own + 1, division.reach), most)
+        if self.training or not call.q.is_cpu or q_len != kv_len or call.packing.query_documents is not None:
+            return super().eagerly(call)
+        # A pattern's plan is kept, and where the layout is free to read it is found again.
+        return call.softmax(self._frozen(self._rows(kv_len), call.q.device, call.q.dtype))
+
+    def _rows(self, length: int) -> int:
+        return min(-(-length // self.block), self.blocks)
+
+    @torch.no_grad()
+    def _frozen(self, rows: int, device: torch.device, dtype: torch.dtype) -> Blocks:
+        numbers, _ = self._choose(0, rows, device, dtype, trains=False)
+        return (CausalBlocks if self.causal else Blocks)(_layout(numbers), self.block)
+
+    def _attend(self, call: Call, division: Division) -> Result:
+        batch, _, q_len, kv_len = call.shape
+        stop = largest(torch.maximum(division.own + 1, division.reach), self._rows(kv_len))
         start = 0 if call.is_packed else max(0, kv_len - q_len) // self.block
         numbers, gates = self._choose(start, stop, call.q.device, call.q.dtype, self.training)
         choice = Choice(numbers.expand(batch, -1, -1, -1), division.own.clamp(max=stop - 1) - start)
@@ -100,10 +115,9 @@ class LearnedBlocks(Chooser):
 
     def _counts(self, rows: Tensor) -> Tensor:
         """How many other blocks each row sees. A causal row has half of its own, which rounding down makes up for."""
-        share = math.ceil(self.density * 2**32)  # integers round alike on every device
         if self.causal:
-            return share * (2 * rows + 1) >> 33
-        return torch.full_like(rows, max(0, (share * self.blocks >> 32) - 1))
+            return self._share * (2 * rows + 1) >> 33
+        return torch.full_like(rows, max(0, (self._share * self.blocks >> 32) - 1))
 
 
 def _layout(numbers: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
 from foveate.kernels.tensors import wide, without_autocast
-from foveate.methods.base import Call, Result, weights_shape
+from foveate.methods.base import Call, Result, only_real, weights_shape
 from foveate.methods.learned.choosing import Chooser, gates_of, gumbel_like
 from foveate.methods.learned.division import Division, largest
 from foveate.methods.learned.joining import attend_to_choice
@@ -32,6 +32,8 @@ class Router(Chooser):
         top_k: How many blocks a query picks besides its own.
         causal: Whether a query picks only from earlier blocks, and sees its own up to itself.
     """
+
+    settings = (*Chooser.settings, "top_k", "hidden_weight", "hidden_bias", "output_weight")
 
     def __init__(self, head_dim: int, block: int = 64, top_k: int = 8, *, causal: bool) -> None:
         super().__init__(block, causal)
@@ -57,11 +59,18 @@ class Router(Chooser):
         weight, bias, output = (x.to(means) for x in (self.hidden_weight, self.hidden_bias, self.output_weight))
         return means + linear(gelu(linear(means, weight, bias)), output)
 
+    def forward(self, call: Call) -> Result:
+        self.check(call.q)
+        if call.shape.kv_len > (self.top_k + 1) * self.block:
+            return super().forward(call)
+        # Every block is chosen, so there is nothing to learn. DDP still waits for a gradient of each weight.
+        q = call.q if self.causal or not call.is_packed else only_real(call.q, call.numbering().real_queries)
+        if self.training and torch.is_grad_enabled():
+            q = q + torch.cat([x.flatten()[:0] for x in self.parameters()]).sum().to(q.device)
+        return call._replace(q=q).softmax(Causal() if self.causal else Full())
+
     def _attend(self, call: Call, division: Division) -> Result:
-        q, (_, _, q_len, kv_len) = call.q, call.shape
-        self.check(q)
-        if not self.training and kv_len <= (self.top_k + 1) * self.block:
-            return call.softmax(Causal() if self.causal else Full())
+        q, q_len = call.q, call.shape.q_len
         factor = call.scoring.scale / (self.temperature if self.training else 1)
         slots = min(self.top_k, division.starts.shape[1])
         summaries = self._summaries(call, division) * factor

@@ -3,13 +3,45 @@
 import torch
 from torch import Tensor
 
+from foveate.kernels.cpu.memory import empty_like
 from foveate.kernels.cpu.scan.cutting import Span, groups, spans
 from foveate.kernels.cpu.scan.fading import Fading
+from foveate.kernels.cpu.scan.spoiling import spoiled_documents
 from foveate.kernels.scanning import LEAST_MASS, Scan
-from foveate.kernels.tensors import empty_like, wide
+from foveate.kernels.tensors import wide
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, scan: Scan) -> tuple[Tensor, Tensor, Tensor]:
+    out, mass, last = _forward(q, k, v, first, scan)
+    for sequence, queries, keys, own, is_first, _ in spoiled_documents(last, scan):
+        state = first[sequence] if is_first and first is not None else None
+        out[queries], mass[queries], last[sequence] = _forward(q[queries], k[keys], v[keys], state, own)
+    return out, mass, last
+
+
+def backward(
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    results: tuple[Tensor, Tensor, Tensor],
+    upstream: tuple[Tensor, Tensor | None, Tensor | None],
+    scan: Scan,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    (q, k, v, first), (out, mass, last), (d_out, d_mass, d_last) = inputs, results, upstream
+    d_q, d_k, d_v, d_first = _backward(inputs, results, upstream, scan)
+    for sequence, queries, keys, own, is_first, is_last in spoiled_documents(d_first, scan):
+        state = first[sequence] if is_first and first is not None else None
+        d_state = d_last[sequence] if is_last and d_last is not None else None
+        d_q[queries], d_k[keys], d_v[keys], d_state = _backward(
+            (q[queries], k[keys], v[keys], state),
+            (out[queries], mass[queries], last[sequence]),
+            (d_out[queries], None if d_mass is None else d_mass[queries], d_state),
+            own,
+        )
+        if is_first:
+            d_first[sequence] = d_state
+    return d_q, d_k, d_v, d_first
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, scan: Scan) -> tuple[Tensor, Tensor, Tensor]:
     dtype, last = wide(v.dtype), _copy_of(first, k, v)
     out, mass = empty_like(q, v.shape[3], v.dtype), q.new_empty(*q.shape[:3], 1, dtype=dtype)
 
@@ -33,7 +65,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, scan: Scan) -
     return out, mass.squeeze(-1), last
 
 
-def backward(
+def _backward(
     inputs: tuple[Tensor, Tensor, Tensor, Tensor | None],
     results: tuple[Tensor, Tensor, Tensor],
     upstream: tuple[Tensor, Tensor | None, Tensor | None],
