@@ -228,6 +228,25 @@ def test_caches_in_step_work_out_their_indices_once_and_others_keep_their_own(de
     assert held() is None
 
 
+@pytest.mark.parametrize("pattern", [fv.Full(), STREAMING, fv.Window(0, 0), fv.Chunks(100), fv.Sinks(70)], ids=repr)
+@pytest.mark.parametrize(("batch", "pages"), [(1, None), (3, None), (1, 12), (2, 24)])
+def test_single_tokens_of_equally_long_sequences(pattern, batch, pages, monkeypatch):
+    """Such steps list no pages. The window goes round its pages, among which unwritten slots hold NaN."""
+    inputs, cache, decode, reads = draw(450, batch), fv.PagedCache(pattern, pages=pages), paging.decode, []
+    monkeypatch.setattr(paging, "decode", lambda *x: reads.append(1) or decode(*x))
+    found = in_chunks(cache, [cache.add() for _ in range(batch)], inputs, [1, 1, 248] + [1] * 200)
+    mask, _ = visible(pattern & fv.Causal(), batch, 4, 450, 450, None)
+    assert_close(found, dense_attention(*(x.double() for x in inputs), mask)[0].float())
+    assert not reads or pattern == fv.Sinks(70)
+
+
+def test_nan_that_has_left_the_window_is_forgotten():
+    inputs, cache = draw(140), fv.PagedCache(STREAMING)
+    expected = fv.attention(*inputs, STREAMING & fv.Causal())[:, :, 120:]
+    inputs[1][:, :, 10] = inputs[2][:, :, 11] = torch.nan
+    assert_close(in_chunks(cache, [cache.add()], inputs, [120] + [1] * 20)[:, :, 120:], expected)
+
+
 def test_running_out_of_memory_while_growing_loses_nothing(monkeypatch):
     inputs, cache, rearrange = draw(200), fv.PagedCache(layers=2), Pool.rearrange
     cache.extend([sequence := cache.add()], 100)

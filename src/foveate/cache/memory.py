@@ -20,7 +20,8 @@ class Memory:
         self._behind: list[tuple[Pool, list[int]]] = []
 
     def pool(self, layer: int, k: Tensor, v: Tensor) -> Pool:
-        self._catch_up()
+        if self._behind:
+            self._catch_up()
         if layer not in self.pools:
             self.pools[layer] = Pool(len(self.table.taken), k, v, self.dtype)
         if (found := form_of(k, v)) != (held := self.pools[layer].form):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from foveate import engine
 from foveate.biases import ALiBi, RelativeBias
+from foveate.cache import single
 from foveate.cache.decoders import Decoder, PatternDecoder, decoder_for
 from foveate.cache.memory import Memory
 from foveate.cache.pool import Pool
@@ -154,7 +155,7 @@ class PagedCache:
                 # A page that is needed now was needed before, so only the new ones can be missing.
                 opened[sequence] = self._needed(range(pages_for(sequence.length), pages_for(stop)), stop - self.margin)
         self._memory.prepare(opened, self._spares)
-        self.step, self._known = step, step.share_indices()
+        self.step = step
 
     @contextmanager
     def static_step(self, sequences: Iterable[int], tokens: int = 1) -> Iterator[None]:
@@ -202,32 +203,39 @@ class PagedCache:
 
     def run(self, call: Call, layer: int, offset: int = 0) -> Tensor:
         """`attend` on checked arguments. A bias is slopes or a table with no codes, and `offset` is the table's."""
-        out, _ = self._run(call, layer, self._decoders[layer].attend, offset)
-        if engine.needs_gradients(call.q, call.k, call.v, call.scoring):
-            return _NoGradient.apply(out, *call[:3], *call.scoring.tensors()[:2])
-        return out
+        (step, pool), decoder = self._layer_for(call, layer), self._decoders[layer]
+        trains, out = torch.is_grad_enabled() and engine.needs_gradients(*call[:3], call.scoring), None
+        if type(decoder) is PatternDecoder and not trains:
+            out = single.attend(call, step, decoder.method, pool.pages)
+        if out is None:
+            out, _ = self._run(Reading(call, step, layer, pool, offset), decoder.attend)
+        self._finish_layer(step, layer)
+        return _NoGradient.apply(out, *call[:3], *call.scoring.tensors()[:2]) if trains else out
 
     def store(self, call: Call, layer: int) -> None:
         """The same, for tokens whose outputs nobody needs."""
-        self._run(call, layer, self._decoders[layer].follow)
+        step, pool = self._layer_for(call, layer)
+        self._run(Reading(call, step, layer, pool), self._decoders[layer].follow)
+        self._finish_layer(step, layer)
 
-    def _run(self, call: Call, layer: int, action: Callable[[Reading], Found], offset: int = 0) -> Found:
-        (step, pool), (q, k, v) = self._layer_for(call, layer), map(with_dense_features, call[:3])
+    def _run(self, reading: Reading, action: Callable[[Reading], Found]) -> Found:
+        call, step, _, pool, _ = reading
+        (q, k, v), device = map(with_dense_features, call[:3]), call.q.device
+        key_mask = None if step.real is None else step.key_mask(device)
         with torch.set_grad_enabled(False), torch._C._DisableAutocast():
-            if step.young and self._memory.dtype == torch.int8:
+            if self._memory.dtype == torch.int8 and step.young:
                 places = [step.sequences[row].pages[0] for row in step.young]
-                pool.recalibrate(only_real(k, step.key_mask(q.device))[step.young], places)
-            pool.write(k, v, step.writes(q.device))
-            found = action(
-                Reading(Call(q, k, v, Packing(step.key_mask(q.device)), *call[4:]), step, layer, pool, offset)
-            )
+                pool.recalibrate(only_real(k, key_mask)[step.young], places)
+            pool.write(k, v, step.writes(device))
+            return action(Reading(Call(q, k, v, Packing(key_mask), *call[4:]), *reading[1:]))
+
+    def _finish_layer(self, step: Step, layer: int) -> None:
         step.done.add(layer)
         if len(step.done) == len(self._decoders) and not step.is_static:
             self._finish_step(step)
-        return found
 
     def _layer_for(self, call: Call, layer: int) -> tuple[Step, Pool]:
-        step, (batch, _, q_len, kv_len) = self.step, call.shape
+        step, (batch, _, q_len, _), kv_len = self.step, call.q.shape, call.k.shape[2]
         if step is None or layer in step.done:
             raise ValueError(f"layer {layer} has no step to run: call extend first, and change no sequence meanwhile")
         if (batch, q_len, kv_len) != (len(step.sequences), step.length, step.length):
@@ -238,7 +246,7 @@ class PagedCache:
         return step, self._memory.pool(layer, call.k, call.v)
 
     def _finish_step(self, step: Step) -> None:
-        self.step, has_evicted = None, False
+        self.step, self._known, has_evicted = None, step.known if step.is_short else None, False
         for sequence, count, states in zip(step.sequences, step.counts, step.states):
             has_new_page = pages_for(sequence.length) < pages_for(sequence.length + count)
             sequence.length += count
@@ -249,7 +257,7 @@ class PagedCache:
                 self._memory.table.release(sequence, sequence.pages.keys() - kept)
                 has_evicted |= len(kept) * PAGE < sequence.length
         table = self._memory.table
-        is_loose = (has_evicted and not step.is_short) or table.free > table.used + 2 * len(self._sequences)
+        is_loose = (has_evicted and not step.is_short) or 2 * table.free > len(table.taken) + 2 * len(self._sequences)
         if is_loose and not self._memory.is_fixed:
             self._memory.repack(self._spares())
 

@@ -1,5 +1,7 @@
 """Which slots of which pages a step's queries see under a pattern."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,11 @@ def words_of(pattern: Pattern, heads: int, positions: Tensor, numbers: Tensor) -
     return words * ((positions >= 0)[:, None, :, None] & (numbers >= 0)[:, None, None])
 
 
+def ranges_at(pattern: Pattern, position: int) -> list[range]:
+    """The positions that one query sees under a causal pattern, or none at all if they are not a few ranges."""
+    return _ranges_in_page(pattern, position // PAGE)[position % PAGE]
+
+
 def words_between(starts: Tensor, stops: Tensor, numbers: Tensor) -> Tensor:
     """For the disjoint ranges of positions along the first axis."""
     low, high = (-1 << (x - numbers * PAGE).clamp_(0, PAGE).long() for x in (starts, stops))
@@ -49,6 +56,16 @@ def mask_of(pattern: Pattern, heads: int, positions: Tensor, numbers: Tensor) ->
 def positions_in(numbers: Tensor) -> Tensor:
     """Of all slots of the pages along the last axis."""
     return (numbers[..., None] * PAGE + torch.arange(PAGE, dtype=torch.int32, device=numbers.device)).flatten(-2)
+
+
+@lru_cache(maxsize=256)
+def _ranges_in_page(pattern: Pattern, number: int) -> list[list[range]]:
+    """The rule takes as long for a page of queries as for one."""
+    if not all(map(_is_range, pattern.leaves())):
+        return [[]] * PAGE
+    reach = pattern.reach(_tokens(positions_in(torch.tensor([number], dtype=torch.int32, device="cpu"))))
+    starts, stops = (x.clamp(min=0).T.tolist() for x in (reach.start, reach.stop))
+    return [[range(start, stop) for start, stop in zip(*query) if start < stop] for query in zip(starts, stops)]
 
 
 def _is_range(leaf: Pattern) -> bool:

@@ -51,14 +51,10 @@ class Step:
         self.sequences, self.length, self.real, self.margin = sequences, length, real, margin
         self.starts = [sequence.length for sequence in sequences]
         self.counts = [length] * len(sequences) if real is None else real.sum(1).tolist()
-        # The rows that write to a first page which holds only a few tokens.
-        self.young = [
-            row for row, x in enumerate(sequences) if 0 < x.length <= YOUNG and self.counts[row] and 0 in x.pages
-        ]
         self.states: list[dict[Any, Any]] = [{} for _ in sequences]  # what changes in each sequence's
         self.done: set[int] = set()  # layers
         self.shared: dict[Hashable, Any] = {}
-        self._known = Known()
+        self.known: Known | None = None
         self._buffers: Buffers | None = None
         self._width = 0  # of a static step's visits
 
@@ -70,16 +66,12 @@ class Step:
             return (starts + self.real.cumsum(1, dtype=torch.int32) - 1).where(self.real, -1)
         return starts if self.length == 1 else starts + torch.arange(self.length, dtype=torch.int32)
 
-    def share_indices(self) -> Known | None:
-        """With the equal steps of other caches, for as long as one of those holds what this returns.
-
-        Where each layer of a model has a cache of its own, only the first then works them out.
-        """
-        if self.real is not None or not self.is_short:
-            return None
-        layout = self.length, *((x.length, *x.pages, *x.pages.values()) for x in self.sequences)
-        self._known = _KNOWN.setdefault(layout, self._known)
-        return self._known
+    @cached_property
+    def young(self) -> list[int]:
+        """The rows that write to a first page which holds only a few tokens."""
+        return [
+            row for row, x in enumerate(self.sequences) if 0 < x.length <= YOUNG and self.counts[row] and 0 in x.pages
+        ]
 
     @property
     def is_static(self) -> bool:
@@ -87,7 +79,7 @@ class Step:
 
     def make_static(self, buffers: Buffers, pages: int) -> None:
         """Put its indices in these, since a replayed graph reads them there and runs none of this code."""
-        self._buffers, self._width, self._known = buffers, pages, Known()
+        self._buffers, self._width, self.known = buffers, pages, Known()
         for name, *arguments in buffers:
             getattr(self, name)(*arguments)
 
@@ -137,13 +129,25 @@ class Step:
     def _on_device(self, key: tuple[Any, ...], make: Callable[[], Indices]) -> Indices:
         # A copy to the device may still be under way, which only its own stream waits for.
         stream = key[-1].type == "cuda" and not self.is_static and torch._C._cuda_getCurrentRawStream(key[-1].index)
-        if (found := self._known.get((key, stream))) is None:
+        if self.known is None:
+            self.known = self._known_to_others()
+        if (found := self.known.get((key, stream))) is None:
             made = make()
             held = [None] * len(made) if self._buffers is None else self._buffers.get(key, [None] * len(made))
-            found = self._known[key, stream] = type(made)(*(_moved(*pair, key[-1]) for pair in zip(made, held)))
+            found = self.known[key, stream] = type(made)(*(_moved(*pair, key[-1]) for pair in zip(made, held)))
             if self._buffers is not None:
                 self._buffers[key] = found
         return found
+
+    def _known_to_others(self) -> Known:
+        """Equal steps of other caches share their indices, for as long as one of those caches holds them.
+
+        Where each layer of a model has a cache of its own, only the first then works them out.
+        """
+        if self.real is not None or not self.is_short:
+            return Known()
+        layout = self.length, *((x.length, *x.pages, *x.pages.values()) for x in self.sequences)
+        return _KNOWN.setdefault(layout, Known())
 
     def _writes(self) -> Writes:
         pages, latest = [], []

@@ -11,11 +11,11 @@ from foveate.biases import RelativeBias
 from foveate.engine.arguments import checked_inputs, checked_scoring
 from foveate.engine.biasing import checked_bias
 from foveate.engine.work import Work
-from foveate.hf import batching, buckets
+from foveate.hf import batching, buckets, shortcuts
 from foveate.hf.calls import call_for
 from foveate.hf.handles import Handle
 from foveate.hf.layers import method_of
-from foveate.hf.layouts import layout_for
+from foveate.hf.layouts import UNPACKED, layout_for
 from foveate.hf.masks import ModelMask, from_argument
 from foveate.hf.recording import record
 from foveate.kernels.scoring import Bias, Scoring
@@ -23,7 +23,7 @@ from foveate.methods.base import Call, Method, outside_graphs, run
 from foveate.patterns import Causal, Full, Pattern, Rule
 from foveate.planning import Packing
 
-_CAUSAL = Causal()
+_CAUSAL, _UNTRIED = Causal(), (object(), None)
 # Models hand all of their keyword arguments down, and most have nothing to do with attention. These would change it.
 _REFUSED = frozenset({"head_mask", "indices", "block_indices", "sinks"})
 
@@ -46,21 +46,32 @@ def attend(
     if isinstance(key, Handle):
         serve = outside_graphs(_attend_to_cache, "a paged cache works out its steps on the host")
         return serve(module, query, key, attention_mask, position_bias, (scaling, softcap, s_aux, dropout), arguments)
+    method, form = method_of(module), None
+    if softcap is None and s_aux is None and not dropout and not torch.compiler.is_compiling():
+        form = shortcuts.form_of(query, key, value, id(method), scaling, id(arguments.get("cu_seq_lens_q")))
+        if isinstance(attention_mask, ModelMask):
+            bias, shortcut = attention_mask.shortcuts.get(form, _UNTRIED)
+            if bias is position_bias:
+                if shortcut and (out := shortcut.attend(module, query, key, value)) is not None:
+                    return out.transpose(1, 2).contiguous(), None
+                form = None
     q, k, v = checked_inputs(query, key, value)
     scoring = checked_scoring(q, scaling, softcap, s_aux, dropout)
     if arguments.get("read_index") is not None:
         return batching.attend(module, q, k, v, scoring, position_bias, arguments), None
-    mask = _mask(module, attention_mask, q, k, arguments)
+    mask, out = _mask(module, attention_mask, q, k, arguments), None
     if mask.spare:
         k, v = k[:, :, : -mask.spare], v[:, :, : -mask.spare]
-    bias = _bias(buckets.received(module, position_bias), mask, q, k)
-    if bias is not None:
+    if (bias := _bias(buckets.received(module, position_bias), mask, q, k)) is not None:
         scoring = scoring._replace(bias=bias)
-    method = method_of(module)
     if isinstance(method, Method) and not mask.is_local:
-        out = _run_method(module, q, k, v, mask, method, scoring, arguments)
-    else:
-        pattern = method if isinstance(method, Pattern) else Full()
+        return _run_method(module, q, k, v, mask, method, scoring, arguments).transpose(1, 2).contiguous(), None
+    pattern = method if isinstance(method, Pattern) else Full()
+    if form is not None:
+        shortcut = shortcuts.shortcut_for(q, k, v, mask, layout_for(mask, pattern, q, k, arguments), scoring)
+        mask.shortcuts[form] = position_bias, shortcut
+        out = shortcut.attend(module, q, k, v) if shortcut else None
+    if out is None:
         # A rule made within a graph holds that graph's tensors, which the planner cannot reach.
         runner = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, pattern) else _run_pattern
         out = runner(module, q, k, v, mask, pattern, scoring, arguments)
@@ -94,6 +105,8 @@ def _mask(
     module: nn.Module, given: ModelMask | Tensor | None, q: Tensor, k: Tensor, arguments: dict[str, Any]
 ) -> ModelMask:
     if isinstance(given, ModelMask):
+        if vars(module).get("foveate_two_way"):
+            given.drop_causality()
         return given
     causal = getattr(module, "is_causal", True) if arguments.get("is_causal") is None else arguments["is_causal"]
     return from_argument(given, q, k, causal, arguments.get("sliding_window"))
@@ -110,7 +123,7 @@ def _attend_to_cache(
 ) -> tuple[Tensor, None]:
     q, k, v = checked_inputs(query, handle.new_keys, handle.new_values)
     scoring = checked_scoring(q, *options)
-    call = Call(q, k, v, Packing(), scoring if bias is None else scoring._replace(bias=Bias(bias)), _CAUSAL)
+    call = Call(q, k, v, UNPACKED, scoring if bias is None else scoring._replace(bias=Bias(bias)), _CAUSAL, False, [])
     return handle.attend(module, call, mask, arguments).transpose(1, 2).contiguous(), None
 
 
@@ -123,8 +136,8 @@ def _bias(bias: RelativeBias | Tensor | None, mask: ModelMask, q: Tensor, k: Ten
     if bias is None:
         return None
     # It goes by slot, whatever the padding.
-    first_query = None if mask.first_query is None else mask.first_query.to(q.device)
-    return checked_bias(bias, q, k, Packing(first_query=first_query))
+    packing = UNPACKED if mask.first_query is None else Packing(first_query=mask.first_query.to(q.device))
+    return checked_bias(bias, q, k, packing)
 
 
 def _run_method(
@@ -169,6 +182,6 @@ def _check_arguments(module: nn.Module, arguments: dict[str, Any]) -> None:
     # Some models keep `output_attentions` from their layers, and only the collector of outputs knows.
     if arguments.get("output_attentions") or "attentions" in (_active_collector.get() or ()):
         raise ValueError("foveate never forms the weights that output_attentions asks for: use eager attention")
-    for name in arguments:
-        if name in _REFUSED and arguments[name] is not None:
+    for name in _REFUSED.intersection(arguments):
+        if arguments[name] is not None:
             raise ValueError(f"foveate cannot honour {name}, which {type(module).__name__} was given")

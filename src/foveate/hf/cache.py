@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, SupportsInt
+from typing import Any
 
 import torch
 import transformers
@@ -179,7 +179,7 @@ class Cache(transformers.Cache):
     def _attend(self, index: int, layer: Any, call: Call, given: object, arguments: dict[str, Any]) -> Tensor:
         if index == 0:
             self._pass.done = 0
-        if not index == layer.layer_idx == self._pass.done < len(self):
+        if not index == layer.layer_idx == self._pass.done < len(self._served):
             raise ValueError(
                 f"fv.hf.Cache serves {len(self)} layers that each attend once, in order, to their own keys, but "
                 f"layer {layer.layer_idx} came after {self._pass.done} others with the keys of layer {index}"
@@ -189,11 +189,11 @@ class Cache(transformers.Cache):
             self._begin(mask)
         if rotary := self._rotaries[index]:
             call = self._corrected(call, rotary, arguments.get("position_ids"))
-        (group, number), work = self._places[index], list[SupportsInt]()
-        out = group.paged.run(call._replace(work=work), number)
-        record(layer, work, call.q, call.k, mask, earlier=self._length)
+        group, number = self._places[index]
+        out = group.paged.run(call, number)
+        record(layer, call.work or (), call.q, call.k, mask, earlier=self._length)
         self._pass.done += 1
-        if self._pass.done == len(self):
+        if self._pass.done == len(self._served):
             self._length, self._padding = self._length + mask.q_len, self._pass.padding
         return out
 

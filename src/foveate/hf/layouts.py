@@ -16,6 +16,8 @@ from foveate.patterns.blocks import BigBird
 from foveate.patterns.grids import OnGrid
 from foveate.planning import Packing, Plan
 
+UNPACKED = Packing()
+
 
 class Layout(NamedTuple):
     pattern: Pattern
@@ -25,7 +27,8 @@ class Layout(NamedTuple):
 
 def layout_for(mask: ModelMask, method: Pattern, q: Tensor, k: Tensor, arguments: dict[str, Any]) -> Layout:
     """The first layer with a method works it out and plans it, and the others find it with the mask."""
-    if torch.compiler.is_compiling():
+    # A mask that came as a tensor serves one layer.
+    if mask.is_dense or torch.compiler.is_compiling():
         return Layout(*_join(mask, method, q, k, arguments))
     key = method, q.shape, k.shape, q.dtype, q.device, id(arguments.get("cu_seq_lens_q"))
     layout = mask.layouts.get(key)
@@ -51,6 +54,8 @@ def _join(mask: ModelMask, method: Pattern, q: Tensor, k: Tensor, arguments: dic
             method = _for_cache(method, mask)
         if documents is None and mask.cuts is not None:
             documents = _inferred_documents(mask.cuts, arguments.get("position_ids")).expand(len(q), -1).to(q.device)
+    elif documents is None and mask.key_mask is None and mask.key_ranges is None:
+        return mask.pattern, UNPACKED
     # A model's layers may lie on several devices.
     key_mask, key_ranges, first_query, dropped = (
         x if x is None else x.to(q.device) for x in (mask.key_mask, mask.key_ranges, first_query, dropped)

@@ -1,7 +1,7 @@
 """A model's own mask, as a small description in place of a `(batch, 1, q_len, kv_len)` tensor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -38,6 +38,7 @@ class ModelMask:
     local_size: int | None = None  # of those, if the model has told
     is_plain: bool = True  # it is known to have no window, chunks or overlay
     layouts: dict[Any, Any] = field(default_factory=dict)  # what the layers have worked out from this mask
+    shortcuts: dict[Any, Any] = field(default_factory=dict)  # the same, for each form of call, with its position bias
 
     # transformers hands a mask with four axes on as it is.
     ndim: ClassVar[int] = 4
@@ -65,6 +66,12 @@ class ModelMask:
         self.is_plain = not differs.any()
         return not self.is_plain
 
+    def drop_causality(self) -> None:
+        """Wherever transformers gives SDPA no mask, and leaves it to the layer's `is_causal`."""
+        is_narrow = self.local_size is not None and self.kv_len + self.spare >= self.local_size
+        if type(self.pattern) is Causal and not self.is_partial and not is_narrow:
+            self.pattern, self.causal = Full(), False
+
     def contiguous(self) -> "ModelMask":
         return self
 
@@ -74,7 +81,13 @@ class ModelMask:
     def __getitem__(self, other: Any) -> NoReturn:
         raise TypeError(_NOT_A_TENSOR)
 
-    __add__ = __radd__ = __getitem__
+    def __add__(self, bias: Any) -> "ModelMask":
+        """BEiT hands its relative bias to its layers within the mask."""
+        if not (isinstance(bias, Tensor) and bias.ndim == 4 and bias.is_floating_point()) or self.causal:
+            raise TypeError(_NOT_A_TENSOR)
+        return replace(self, bias=bias if self.bias is None else self.bias + bias, shortcuts={})
+
+    __radd__ = __add__
 
 
 def describe(
@@ -188,9 +201,11 @@ def _split(mask: Tensor) -> tuple[Pattern, Tensor | None]:
         return Mask(mask), None
     if not mask.is_floating_point():
         raise ValueError(f"a 4-D attention mask must hold bools, or floats to add to the scores, not {mask.dtype}")
-    # One row tells most biases from a mask, and saves reading the rest.
-    if not (mask.requires_grad or is_tracing(mask)) and _only_hides(mask[:1, :, -1:]) and _only_hides(mask):
-        return Mask(mask == 0), None
+    # One entry or one row tells most biases from a mask, and saves reading the rest.
+    if not (mask.requires_grad or is_tracing(mask)) and mask.numel():
+        first = mask.as_strided((), ()).item()
+        if (first == 0 or first < HIDDEN) and _only_hides(mask[:1, :, -1:]) and _only_hides(mask):
+            return Mask(mask == 0), None
     # A bias with a plane for each head, such as Swin's, would take longer to plan than to add.
     return Mask(mask >= HIDDEN) if mask.shape[1] == 1 else Full(), mask
 

@@ -36,9 +36,12 @@ def record(
     """`earlier` counts the tokens in a cache that come before `k`."""
     # A compiled checkpoint may have no side effect.
     if not (layer.training and torch.compiler.is_compiling()):
-        # This skips the search for parameters in `nn.Module.__setattr__`, which a step of generation would notice.
-        call = Record(work, q.shape, earlier + k.shape[2], mask.causal, mask.first_query)
-        object.__setattr__(layer, "foveate_call", call)
+        keep(layer, Record(work, q.shape, earlier + k.shape[2], mask.causal, mask.first_query))
+
+
+def keep(layer: nn.Module, call: Record) -> None:
+    # This skips the search for parameters in `nn.Module.__setattr__`, which a step of generation would notice.
+    object.__setattr__(layer, "foveate_call", call)
 
 
 def density(model: nn.Module) -> float:

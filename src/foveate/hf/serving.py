@@ -38,7 +38,7 @@ class Served(NamedTuple):
             problem = "a mask with an overlay, such as blocks of image tokens: for text alone, pass no token_type_ids"
         elif mask.local_size != self.local_size:
             problem = f"a window of {mask.local_size}, where the config gave {self.local_size}"
-        elif layer.config.num_hidden_layers != self.depth:
+        elif layer.layer_idx == 0 and layer.config.num_hidden_layers != self.depth:
             problem = f"{layer.config.num_hidden_layers} layers in its config, where there were {self.depth}"
         elif call.scoring.bias is not None:
             problem = "a position bias"

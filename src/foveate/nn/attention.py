@@ -208,11 +208,14 @@ class Attention(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values that `attend` takes."""
         q, (k, v) = self._queries(x) if q is None else q, self._keys_and_values(x if context is None else context)
-        if isinstance(self.positions, Rotary):
-            queries, keys = positions_of(q, k, key_mask, documents, cache, self.group)
-            turn = self.positions.turn(keys, k.dtype)
-            q, k = (turn if queries is keys else self.positions.turn(queries, q.dtype))(q), turn(k)
-        return q, k, v
+        if not isinstance(rotary := self.positions, Rotary):
+            return q, k, v
+        if cache is not None and key_mask is None and (position := cache.position_of(q)) is not None:
+            turn = rotary.turn_at(position, k)
+            return turn(q), turn(k), v
+        queries, keys = positions_of(q, k, key_mask, documents, cache, self.group)
+        turn = rotary.turn(keys, k.dtype)
+        return (turn if queries is keys else rotary.turn(queries, q.dtype))(q), turn(k), v
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, documents: Documents | None, cache: Cache | None

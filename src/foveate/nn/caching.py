@@ -101,6 +101,13 @@ class Cache:
         self._check_step(q, packing)
         return outside_graphs(self._positions, UNCOMPILED)(q, packing.key_mask)
 
+    def position_of(self, q: Tensor) -> int | None:
+        """Of the next token, if `q` has just one for each sequence, and all are equally long."""
+        if q.shape[2] != 1 or torch.compiler.is_compiling():
+            return None
+        lengths = self.lengths
+        return lengths[0] if min(lengths) == max(lengths) else None
+
     def _positions(self, q: Tensor, mask: Tensor | None) -> Tensor:
         lengths = self.lengths
         if mask is None and min(lengths) == max(lengths):
@@ -124,7 +131,7 @@ class Cache:
             raise ValueError("a cache cannot honour documents: give each document a row of its own")
 
     def _check_batch(self, x: Tensor) -> None:
-        if len(x) != len(self._sequences):
+        if x.shape[0] != len(self._sequences):
             raise ValueError(f"the cache has {len(self._sequences)} sequences, but the batch has {len(x)}")
 
 

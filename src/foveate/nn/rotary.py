@@ -1,6 +1,7 @@
 """Rotary positions (Su et al., 2021)."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from foveate.engine.arguments import checked_number
 from foveate.kernels.tensors import constant, wide
 from foveate.patterns.base import whole_number
+
+AHEAD = 64  # positions
 
 
 class Turn(NamedTuple):
@@ -22,10 +25,14 @@ class Turn(NamedTuple):
         if (size := self.cos.shape[3]) < x.shape[3]:
             turned, rest = x.split([size, x.shape[3] - size], 3)
             return torch.cat([self(turned), rest], 3)
+        if x.shape[2] == 1:
+            return self._turned(x, self.cos, self.sin)
         # With heads inside tokens, as projections leave them, every operation runs along memory.
-        x, cos, sin = x.transpose(1, 2), self.cos.transpose(1, 2), self.sin.transpose(1, 2)
-        partners = x.unflatten(3, (-1, 2)).roll(1, 4).flatten(3) if self.interleaved else x.roll(size // 2, 3)
-        return torch.addcmul(x * cos, partners, sin).transpose(1, 2)
+        return self._turned(x.transpose(1, 2), self.cos.transpose(1, 2), self.sin.transpose(1, 2)).transpose(1, 2)
+
+    def _turned(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        partners = x.unflatten(3, (-1, 2)).roll(1, 4).flatten(3) if self.interleaved else x.roll(x.shape[3] // 2, 3)
+        return torch.addcmul(x * cos, partners, sin)
 
 
 class Rotary(nn.Module):
@@ -75,6 +82,11 @@ class Rotary(nn.Module):
         turned = angles(positions, self.frequencies, dtype).unsqueeze(1)
         return Turn(turned.cos().to(dtype), turned.sin().to(dtype), self.interleaved)
 
+    def turn_at(self, position: int, like: Tensor) -> Turn:
+        """For one token. Layers with equal frequencies share it, and it is made together with the next few."""
+        cos, sin = _waves(self.frequencies, position // AHEAD, like.dtype, like.device)[position % AHEAD]
+        return Turn(cos, sin, self.interleaved)
+
     def extra_repr(self) -> str:
         return f"{self.size}, interleaved={self.interleaved}"
 
@@ -91,3 +103,13 @@ def geometric(size: int, base: float, owner: str) -> tuple[float, ...]:
 def angles(positions: Tensor, frequencies: tuple[float, ...], dtype: torch.dtype) -> Tensor:
     """In float32 or wider, also under autocast, which leaves an elementwise product alone."""
     return positions.unsqueeze(-1) * constant(frequencies, wide(dtype), positions.device)
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _waves(
+    frequencies: tuple[float, ...], block: int, dtype: torch.dtype, device: torch.device
+) -> list[tuple[Tensor, Tensor]]:
+    """On the host, so that no stream of a GPU can read them before another has written them."""
+    turned = angles(torch.arange(AHEAD, device="cpu") + block * AHEAD, frequencies, dtype).view(AHEAD, 1, 1, 1, -1)
+    return list(zip(turned.cos().to(device, dtype), turned.sin().to(device, dtype)))
