@@ -17,7 +17,7 @@ from triton_processes import interpreted
 import foveate as fv
 from foveate.analysis.measuring import peak_bytes
 from foveate.methods.base import Call, run
-from foveate.methods.learned import layout, router, seating
+from foveate.methods.learned import layout, router, seating, tiling
 
 KINDS = ["router", "layout"]
 both = pytest.mark.parametrize("kind", KINDS)
@@ -163,6 +163,13 @@ def test_random_calls_match_the_formula(kind, seed, monkeypatch):
 def test_every_dtype(kind, causal, dtype, device):
     real = torch.stack([torch.arange(330) % 9 != 2, torch.arange(330) >= 0])
     check(make(kind, causal, 64, density=0.5), 330, 330, real=real, dtype=dtype, device=device)
+
+
+@both_ways
+@pytest.mark.parametrize(("softcap", "dtype"), [(2.0, torch.float64), (None, torch.bfloat16)])
+def test_a_layout_of_whole_blocks(causal, softcap, dtype, monkeypatch):
+    monkeypatch.setattr(tiling, "SCORES_AT_ONCE", 2**14)
+    check(make("layout", causal, 64, length=500, density=0.5), 320, 320, softcap=softcap, sinks=True, dtype=dtype)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def _in_one_tile(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     (batch, heads, q_len, _), (_, kv_heads, kv_len, size), dtype = q.shape, v.shape, wide(v.dtype)
     # oneDNN generates code for each new shape, which an odd length would not repay.
-    product = partial(_product, q_len % TILE == kv_len % TILE == 0 and onednn.is_faster())
+    times = partial(product, q_len % TILE == kv_len % TILE == 0 and onednn.is_faster())
     q, k, values = q.to(dtype).reshape(batch, kv_heads, heads // kv_heads * q_len, q.shape[3]), k.to(dtype), v.to(dtype)
     q, k = map(_MAPS[scan.features], (q, k))
     ages = None if scan.gates is None else _ages(scan.gates)
@@ -52,7 +52,7 @@ def _in_one_tile(
     def by_row(x: Tensor) -> Tensor:
         return x.view(batch, kv_heads, heads // kv_heads, q_len, x.shape[3])
 
-    weights = product(q, k.mT)
+    weights = times(q, k.mT)
     weights = by_row(kernel.of_products(weights) if kernel else weights)
     left = None  # of the first state and of each key, for each query
     if ages is not None:
@@ -62,9 +62,9 @@ def _in_one_tile(
         weights = weights * scan.real_keys[:, None, None, None].to(dtype)
     if scan.causal:
         weights = weights.tril(kv_len - q_len) if weights.requires_grad else weights.tril_(kv_len - q_len)
-    total, mass = by_row(product(weights.flatten(2, 3), values)), weights.sum(4, keepdim=True)
+    total, mass = by_row(times(weights.flatten(2, 3), values)), weights.sum(4, keepdim=True)
     if first is not None and q_len:
-        earlier = by_row(product(kernel(q) if kernel else q, first))
+        earlier = by_row(times(kernel(q) if kernel else q, first))
         totals, masses = (earlier if left is None else earlier * left[..., :1]).split([size, 1], 4)
         total, mass = total + totals, mass + masses
     if scan.real_queries is not None:
@@ -79,7 +79,7 @@ def _in_one_tile(
             of_first, of_keys = _left_of(ages[..., -1:], ages, dtype).mT.split([1, kv_len], 2)
             k, values = k.where(of_keys > 0, 0), values.where(of_keys > 0, 0) * of_keys
             first = None if first is None else first.where(of_first > 0, 0) * of_first
-        last = product((kernel(k) if kernel else k).mT, values)
+        last = times((kernel(k) if kernel else k).mT, values)
         last = last if first is None else last + first
     return out.view(batch, heads, q_len, size), mass.view(batch, heads, q_len), last
 
@@ -113,7 +113,8 @@ def _elu(x: Tensor) -> Tensor:
 _MAPS: dict[str, Callable[[Tensor], Tensor]] = {"elu": _elu, "relu": torch.relu, "identity": lambda x: x}
 
 
-def _product(by_onednn: bool, left: Tensor, right: Tensor) -> Tensor:
+def product(by_onednn: bool, left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, which autocast leaves wide."""
     if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
         return _Product.apply(by_onednn, left, right)
     with torch._C._DisableAutocast(), onednn.products() if by_onednn else nullcontext():
@@ -127,9 +128,9 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, by_onednn: bool, left: Tensor, right: Tensor) -> Tensor:
         ctx.save_for_backward(left, right)
         ctx.by_onednn = by_onednn
-        return _product(by_onednn, left, right)
+        return product(by_onednn, left, right)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         left, right = ctx.saved_tensors
-        return None, _product(ctx.by_onednn, d_out, right.mT), _product(ctx.by_onednn, left.mT, d_out)
+        return None, product(ctx.by_onednn, d_out, right.mT), product(ctx.by_onednn, left.mT, d_out)

@@ -11,6 +11,7 @@ from foveate.kernels import Scoring
 from foveate.kernels.scoring import share_of
 from foveate.kernels.tensors import wide
 from foveate.methods.base import Call
+from foveate.methods.learned import tiling
 from foveate.methods.learned.division import Division
 from foveate.methods.learned.seating import Choice, Seating, seatings
 from foveate.patterns import Full
@@ -63,6 +64,9 @@ class _Join(torch.autograd.Function):
         near, near_lse, q, k, v, out, lse, *saved = ctx.saved_tensors
         choice, needs_inputs = Choice(*saved), any(ctx.needs_input_grad[3:6])
         delta = _dots(out, d_out) - d_lse
+        if ctx.is_complete and tiling.has_plain_blocks(q, ctx.division):
+            found = tiling.gate_gradients(q, k, v, lse, d_out, delta, choice.numbers[0], ctx.scoring)
+            return d_out, d_lse, found, *[None] * 8
         d_gates = lse.new_zeros(choice.numbers.shape) if ctx.needs_input_grad[2] else None
         d_inputs = [torch.zeros_like(x, dtype=lse.dtype) for x in (q, k, v) if needs_inputs]
         transposed = needs_inputs and kernels.backend_for(q.device).NEEDS_TRANSPOSED

@@ -1,12 +1,20 @@
 """Attention under a layout whose blocks are whole tiles, planned on the device with no wait for it."""
 
+import itertools
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from foveate import engine, kernels
+from foveate.kernels.cpu import onednn
+from foveate.kernels.scoring import LOG2_E, Scoring, capped
+from foveate.methods import direct
 from foveate.methods.base import Call, only_real
 from foveate.methods.learned.division import Division, bit_masks
 from foveate.planning import TILE, ListedPass, Pass, Plan
+
+SCORES_AT_ONCE = 2**19
 
 
 def serves(call: Call, block: int) -> bool:
@@ -33,6 +41,37 @@ def attend_to_layout(call: Call, division: Division, layout: Tensor) -> tuple[Te
         call.work.append(forward.spans[..., :3].diff().sum() * (TILE**2 * len(q) // len(seen)))
     out, lse = engine.attend_planned(q, k, v, Plan(call.shape, [forward], backward), call.scoring)
     return only_real(out, real), lse
+
+
+def has_plain_blocks(q: Tensor, division: Division) -> bool:
+    """Whether `gate_gradients` serves. A GPU is better off with the engine's kernels, which store no scores."""
+    return q.is_cpu and division.real_queries is None and q.shape[2] % division.block == 0
+
+
+def gate_gradients(
+    q: Tensor, k: Tensor, v: Tensor, lse: Tensor, d_out: Tensor, delta: Tensor, numbers: Tensor, scoring: Scoring
+) -> Tensor:
+    """Each is the sum of its square's gradients of scores. `numbers` are `(heads, rows, slots)`, void ones last."""
+    (heads, rows, slots), block = numbers.shape, q.shape[2] // numbers.shape[1]
+    product, is_chosen = partial(direct.product, onednn.is_faster()), numbers < rows
+    gradients, height = lse.new_zeros(len(q), *numbers.shape), max(1, SCORES_AT_ONCE // (slots * block**2))
+    for sequence, head in itertools.product(range(len(q)), range(heads)):
+        queries, upstream, totals, deltas, keys, values = (
+            x[sequence, head * x.shape[1] // heads].to(lse.dtype).reshape(rows, block, -1)
+            for x in (q, d_out, lse, delta, k, v)
+        )
+        counts = is_chosen[head].sum(1).tolist()
+        for top in range(0, rows, height):
+            if width := max(counts[span := slice(top, top + height)]):
+                chosen = numbers[head, span, :width].clamp(max=rows - 1).flatten()
+                own_keys, own_values = (
+                    x.index_select(0, chosen).view(-1, width * block, x.shape[2]) for x in (keys, values)
+                )
+                scores = capped(product(own_keys, (queries[span] * scoring.scale).mT), scoring.softcap)
+                weights = torch.add(totals[span].mT * -LOG2_E, scores, alpha=LOG2_E, out=scores).exp2_()
+                d_scores = product(own_values, upstream[span].mT).sub_(deltas[span].mT).mul_(weights)
+                gradients[sequence, head, span, :width] = d_scores.view(-1, width, block**2).sum(2)
+    return gradients.where(is_chosen, 0)
 
 
 def _listed(seen: Tensor, start: Tensor, stop: Tensor, division: Division) -> ListedPass:
