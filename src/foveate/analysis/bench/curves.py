@@ -1,5 +1,6 @@
 """Time and memory against length, as pictures: a panel for each group of methods and each mode."""
 
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,14 +23,15 @@ STYLES = [("#555555", "o--"), ("#0072b2", "s-"), ("#e69f00", "^-"), ("#009e73", 
 def draw(points: list[Point], quantity: str, path: Path) -> None:
     (unit, value), modes = QUANTITIES[quantity], list(dict.fromkeys(point["mode"] for point in points))
     lengths = sorted({point["length"] for point in points})
-    figure = Figure(figsize=(2.5 + 3.9 * len(modes), 3.3 * len(CURVES)), layout="constrained")
+    figure = Figure(figsize=(3 + 3.8 * len(modes), 3.3 * len(CURVES)), layout="constrained")
     grid = figure.subplots(len(CURVES), len(modes), sharex=True, sharey=True, squeeze=False)
     for panels, (group, names) in zip(grid, CURVES.items()):
         for panel, mode in zip(panels, modes):
             for name, (colour, style) in zip((DENSE[True], *names), STYLES):
                 if curve := [point for point in points if (point["name"], point["mode"]) == (name, mode)]:
                     xs, ys = [point["length"] for point in curve], [value(point) for point in curve]
-                    panel.loglog(xs, ys, style, color=colour, markersize=4, linewidth=1.4, label=name)
+                    label = name if name == DENSE[True] else textwrap.fill(curve[0]["method"], 24)
+                    panel.loglog(xs, ys, style, color=colour, markersize=4, linewidth=1.4, label=label)
             panel.set_title(f"{group}: {MODES[mode].lower()}", loc="left", fontsize=10, fontweight="bold")
             panel.set_xticks(lengths, map(_short, lengths))
             panel.yaxis.set_major_locator(LogLocator(subs=(1,) if quantity == "time" else (1, 2, 5)))

@@ -112,8 +112,8 @@ def _throughput(report: Report) -> Iterator[str]:
     for title, headings, lines in tables.throughput(report):
         methods = {x["name"]: _code(x["method"]) for x in report["throughput"] if x["name"] not in DENSE.values()}
         yield (
-            f"{title}. All rows take turns. Dense is SDPA, causal where the method is. Most methods compute something "
-            "else than it does, so this is what they cost and not what they are worth."
+            f"{title}. All rows take turns. Dense is SDPA, causal where the method is. Most methods give another "
+            "result, so the table shows their cost and not their quality."
         )
         lines = [[_text(name), methods.get(name, ""), *cells] for name, *cells in lines]
         yield _table([headings[0], "Method", *headings[1:]], lines, words=2)
@@ -168,7 +168,7 @@ def _methods(report: Report) -> Iterator[str]:
         return [time, memory, ", ".join(gains).replace(" dense SDPA", "")]
 
     if rows := [row for row in report["rows"] if row["row"] not in ROWS]:
-        yield "The methods that are not patterns, beside dense SDPA. The density is their share of its pairs."
+        yield "Those that are not patterns, beside dense SDPA. The density is the share of its pairs that they score."
         lines = [
             [
                 _text(row["row"]),

@@ -1,7 +1,7 @@
 """The project's targets of speed, each beside the worst figure that a result of `bench` has for it."""
 
 from collections.abc import Callable, Container, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foveate.analysis.bench.ladder import LINEAR_HEAD_SIZES, ROWS
 from foveate.analysis.bench.methods import METHOD_ROWS
@@ -22,7 +22,7 @@ class Target(NamedTuple):
     goal: float
     figures: Figures
     unit: str = "×"
-    worst: Callable[..., str] = min  # `max` where the goal is a ceiling
+    worst: Callable[..., Any] = min  # `max` where the goal is a ceiling
 
     def show(self, figure: float) -> str:
         return f"{figure:.2f}×" if self.unit == "×" else f"{figure:,.1f}{self.unit}"
