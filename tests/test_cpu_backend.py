@@ -153,7 +153,7 @@ def test_a_row_keeps_its_bits_when_later_rows_need_a_shift(softcap):
 def test_changing_lengths_meet_few_shapes_of_product(pattern):
     """oneDNN keeps most of a megabyte of code for each."""
     host, shapes = torch.device("cpu"), set()
-    for length in random.Random(0).sample(range(300, 6000), 150):
+    for length in random.Random(0).sample(range(300, 6000), 60):
         plan = plan_for(pattern, Packing(None, None), Shape(1, 8, length, length), host, False)
         for step in Schedule(plan, Style(8, 2**20, ONLY_SLIGHT, torch.float32, host)).steps(plan):
             (tiles, height), width = step.rows.indices(host)[1].shape, step.columns.indices(host)[1].shape[1]

@@ -14,7 +14,7 @@ from torch import Tensor
 STEP_COST = 2**18  # the pairs that could be computed in the time that it takes to gather and set up a batch
 LANES = 16  # kernels are scalar on what is left past a multiple of this
 LOWEST = 32  # a tile with fewer rows takes as long, since reading its keys does
-RARE = 8  # fewer tiles than this of one shape are not worth gathering
+RARE = 4  # fewer tiles than this of one shape are not worth gathering
 
 
 class Batch(NamedTuple):
@@ -30,7 +30,9 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
     if not tiles.numel():
         return
     unit = LANES if heights.max() >= LANES else 1
-    shapes = tiles[1] << 32 | _round_up(tiles[2], unit)
+    # Tiles that reach the last key have a new width at each length.
+    follows_length = (tiles[3] == tiles[2]) & (tiles[2] > 256) & coarse
+    shapes = tiles[1] << 32 | _round_up(tiles[2], _grain(tiles[2], 4).where(follows_length, unit))
     height, width = divmod(usual := int(shapes.median()), 2**32)
     if 2 * (count := int((is_usual := shapes == usual).sum())) > max(len(shapes), 2):
         numbers, tiles, area = tiles[0, is_usual], tiles[:, ~is_usual], max(height, LOWEST) * width
@@ -49,8 +51,10 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
         # A large tile is worth code of its own.
         widths = _round_up(widths, _grain(widths, 2).minimum(_grain(2 * STEP_COST // (heights * heads), 0)))
     _, shape, counts = (heights << 32 | widths).unique(return_inverse=True, return_counts=True)
-    is_large = heights.clamp(min=LOWEST) * widths * heads >= STEP_COST // 4
-    is_alone = (room >= exact) & (is_large | (counts[shape] < RARE))
+    cost = heights.clamp(min=LOWEST) * widths * heads
+    # Past the last key, a view would have to narrow to an odd width, which only the fused kernel takes.
+    is_slight = (cost < 2 * STEP_COST) | (heights < LOWEST) | (not coarse)
+    is_alone = (room >= exact.where(is_slight, widths)) & ((cost >= STEP_COST) | (counts[shape] < RARE))
     # In order, so that a document's keys are still in the cache for its next tile.
     for number, height, width in torch.stack([numbers, heights, widths.minimum(room)], 1)[is_alone].tolist():
         yield Batch([number], height, width, is_view=True)

@@ -12,6 +12,7 @@ from foveate.planning.counting import expand_counts
 NEVER = 2**30
 READ_COST = 12  # the pairs that could be computed in the time that it takes to read a key for one more tile
 LONE_COST = 2**17  # likewise, to give a tile a step of its own
+RAGGED_COST = 24576  # or a place in a step of gathered tiles
 
 
 def cut(
@@ -31,8 +32,10 @@ def cut(
     slope = (advance.float() / (2 * (rows[2] - rows[0]).clamp_(min=1))).clamp_(1 / 64, 1)
     cost = read_cost * widths[0].float() / (1 if for_fused else group)
     if not are_alike:
-        # The tiles of a band share steps.
-        cost += LONE_COST / max(heads, 8) * ((widths.diff(dim=0).abs().amax(0) > 2) | (slope < 0.9)).float()
+        # The tiles of a band share steps, and those of many short documents nearly do.
+        is_ragged_band = sizes > 2 * widths.amax(0)
+        lone_cost = torch.where(is_ragged_band, RAGGED_COST, LONE_COST) / max(heads, 8)
+        cost += lone_cost * ((widths.diff(dim=0).abs().amax(0) > 2) | (slope < 0.9)).float()
     # The fused kernel takes larger blocks from 192 rows, and again from 768.
     choices = torch.tensor([32, 64, 192, 768] if for_fused else [32, 64, 128, 192, 256])
     heights = choices[(cost[:, None] / choices + slope[:, None] * choices).argmin(1)]
@@ -52,7 +55,7 @@ def _segments(start: Tensor, stop: Tensor, length: int) -> tuple[Tensor, bool]:
     sizes = _sizes(tops, len(first))
     usual = int(sizes.repeat_interleave(sizes)[::16].median())
     are_alike = 16 <= usual < length and 4 * int(sizes[(sizes - usual).abs() <= 1].sum()) > 3 * len(first)
-    is_long = sizes >= (16 if are_alike else 96)
+    is_long = sizes >= (16 if are_alike else 256)
     tops = tops[is_long | is_long.roll(1) | (tops % length == 0)]
     if not are_alike:
         # Heights that are multiples of 32 recur, and so does the code that is generated for them.

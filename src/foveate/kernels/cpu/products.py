@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foveate.kernels.cpu import additive, onednn
-from foveate.kernels.cpu.batching import LANES
+from foveate.kernels.cpu.batching import LANES, LOWEST
 from foveate.kernels.cpu.biases import TileBias
 from foveate.kernels.cpu.steps import Step
 from foveate.kernels.scoring import LOG2_E, Scoring, without_subnormals
@@ -28,7 +28,7 @@ class Attender:
 
     def attend(self, step: Step, out: Tensor | None) -> tuple[Tensor, Tensor]:
         q = step.queries(self.q)
-        with _library(q):
+        with _library(q, step):
             weights, mass, lse = self._weigh(q, step)
             if self.scoring.seed is not None:
                 weights *= _dropout(step, self.scoring, weights.dtype).view_as(weights)
@@ -76,7 +76,7 @@ def gradients(
     bias: TileBias | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     shapes = q.shape, k.shape, v.shape
-    with _library(q):
+    with _library(q, step):
         q, k, v, delta, lse, d_out = (_matrices(x, step) for x in (q, k, v, delta, lse, d_out))
         scores, slope = _scores(q, k, shapes[0][:3], step, scoring, bias, with_slope=True)
         scores.sub_((lse * LOG2_E).clamp_(min=torch.finfo(lse.dtype).min))
@@ -100,9 +100,10 @@ def gradients(
     return d_q.view(shapes[0]), d_k.view(shapes[1]), d_v.view(shapes[2])
 
 
-def _library(q: Tensor) -> AbstractContextManager[None]:
-    # The few rows of a step of generation meet a new width each time, and oneDNN would generate code for each.
-    return onednn.products() if q.is_cpu and q.shape[2] >= LANES and onednn.is_faster() else nullcontext()
+def _library(q: Tensor, step: Step) -> AbstractContextManager[None]:
+    # Steps of generation and the ends of sequences have new shapes each time, and oneDNN would generate code for each.
+    recurs = q.shape[2] >= (LANES if q.shape[0] > 1 else LOWEST) and step.columns.size % LANES == 0
+    return onednn.products() if q.is_cpu and recurs and onednn.is_faster() else nullcontext()
 
 
 def _scores(
@@ -153,7 +154,7 @@ def _matrices(x: Tensor, step: Step) -> Tensor:
     """One matrix for each tile and key head, with the query heads of a group stacked."""
     # oneDNN would copy a view after it is transposed, which is much slower.
     x = x.to(wide(x.dtype), memory_format=torch.contiguous_format).contiguous()
-    return x.view(len(x) * (step.kv_heads.stop - step.kv_heads.start), -1, x.shape[3])
+    return x.view(x.shape[0] * (step.kv_heads.stop - step.kv_heads.start), -1, x.shape[3])
 
 
 def _product(left: Tensor, right: Tensor, factor: float) -> Tensor:

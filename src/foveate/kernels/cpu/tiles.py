@@ -59,7 +59,7 @@ class Gathered:
 
     def __init__(self, sequences: Tensor, tokens: Tensor, heads: Tensor | None = None, run: int = 1) -> None:
         self.sequences, self.tokens, self.heads = sequences, tokens, heads
-        self.run = run  # a tile is made of runs of this many tokens
+        self.size, self.run = tokens.shape[1], run  # a tile is made of runs of this many tokens
         self.rows: dict[tuple[int, ...], Tensor] = {}  # for each layout of a tensor
 
     @property
@@ -72,7 +72,7 @@ class Gathered:
     def read(self, x: Tensor, heads: slice) -> Tensor:
         # Tokens that follow each other in memory are copied as one row.
         matrix, rows = self._locate(x, heads, self.run if x.stride()[2:] == (x.shape[3], 1) else 1)
-        return matrix.index_select(0, rows).view(len(self.tokens), -1, self.tokens.shape[1], x.shape[3])
+        return matrix.index_select(0, rows).view(self.tokens.shape[0], -1, self.size, x.shape[3])
 
     def write(self, x: Tensor, heads: slice, values: Tensor) -> None:
         matrix, rows = self._locate(x, heads)
