@@ -49,7 +49,8 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
     widths = _round_up(exact, unit)
     if coarse:
         # A large tile is worth code of its own.
-        widths = _round_up(widths, _grain(widths, 2).minimum(_grain(2 * STEP_COST // (heights * heads), 0)))
+        finest = _grain(2 * STEP_COST // (heights * heads), 0).clamp_(max=256)
+        widths = _round_up(widths, _grain(widths, 2).minimum(finest))
     _, shape, counts = (heights << 32 | widths).unique(return_inverse=True, return_counts=True)
     cost = heights.clamp(min=LOWEST) * widths * heads
     # Past the last key, a view would have to narrow to an odd width, which only the fused kernel takes.

@@ -16,7 +16,11 @@ class ListTiles:
         self.spans, numbers = one.spans[:, head or 0].flatten(0, 1).long(), torch.arange(self.batch * count)
         self.planes, self.tops = numbers // count, numbers % count * TILE
         self.heights = (one.rows.shape[1] - self.tops).clamp(max=TILE)
-        self.widths = (self.spans[:, 2] - self.spans[:, 0]) * TILE
+        first, middle, stop, first_mask = self.spans.unbind(1)
+        # The spare lanes of a tile's last visit come last, so whole quarters of it can go.
+        halves = one.bits[(first_mask + stop - middle - 1).clamp_(min=0)].view(torch.int16).unflatten(2, (TILE, 2))
+        spare = (halves == 0).all(2).flatten(1).flip(1).cumprod(1).sum(1) * (middle < stop)
+        self.widths = (stop - first) * TILE - spare * (TILE // 4)
         self.length, self.room = count * TILE, torch.zeros_like(self.widths)
 
     def rows(self, tiles: Tensor, places: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Attender:
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, bias: TileBias | None) -> None:
         self.q, self.k, self.v, self.scoring, self.bias = q, k, v, scoring, bias
-        self.skips_peaks = not torch.jit.is_tracing()  # a trace would keep one branch
+        self.skips_peaks = not torch._C._is_tracing()  # a trace would keep one branch
 
     def attend(self, step: Step, out: Tensor | None) -> tuple[Tensor, Tensor]:
         q = step.queries(self.q)
