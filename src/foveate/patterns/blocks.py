@@ -10,6 +10,8 @@ from foveate.patterns.ranges import FAR, Ranges
 from foveate.patterns.tables import Table
 from foveate.patterns.tokens import Tokens
 
+FINEST_REACH = 64  # positions. No tile skips a smaller gap, and a fine layout has thousands in a row.
+
 
 @immutable
 class Blocks(Table):
@@ -29,11 +31,13 @@ class Blocks(Table):
 
     def reach(self, queries: Tokens) -> Ranges:
         rows, row_of_query = self._rows(queries).unique(return_inverse=True)
-        row, column = pad(self.layout[rows], (1, 1)).diff().nonzero(as_tuple=True)
+        layout, width = self.layout[rows], max(1, FINEST_REACH // self.size)
+        layout = pad(layout, (0, -layout.shape[1] % width)).unflatten(1, (-1, width)).any(2)
+        row, column = pad(layout, (1, 1)).diff().nonzero(as_tuple=True)
         # A row's edges are the starts and stops of its runs, in turn.
         turn = torch.arange(len(row), device=row.device) - torch.searchsorted(row.contiguous(), row.contiguous())
         edges = queries.position.new_full((int(turn.max()) + 1 if len(turn) else 2, len(rows)), FAR)
-        edges[turn, row] = (column * self.size).clamp(max=FAR).int()
+        edges[turn, row] = (column * (width * self.size)).clamp(max=FAR).int()
         return Ranges(edges[0::2, row_of_query], edges[1::2, row_of_query])
 
     def may_see(self, query: int, start: int, stop: int) -> bool:
