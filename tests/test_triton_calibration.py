@@ -53,11 +53,11 @@ def launches(too_large=lambda tiling: False):
 
     found, original = [], backend.launch
 
-    def launch(kernel, programs, arguments, tiling, device):
+    def launch(kernel, programs, arguments, tiling, *others):
         found.append((kernel.__name__, tiling[:3]))
         if too_large(tiling):
             raise OutOfResources(2, 1, "shared memory")
-        original(kernel, programs, arguments, tiling, device)
+        original(kernel, programs, arguments, tiling, *others)
 
     with mock.patch.object(backend, "launch", launch):
         yield found

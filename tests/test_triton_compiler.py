@@ -124,9 +124,9 @@ def test_one_thread_adds_each_pairs_gradient(architecture, dtype, size):
 
     Driver.architecture, q, launch, adds = architecture, torch.ones(1, 1, 99, size, dtype=dtype), triton.launch, []
 
-    def launch_queries(kernel, programs, arguments, tiling, device):
+    def launch_queries(kernel, programs, arguments, tiling, *others):
         if kernel.__name__ == "query_gradient":
-            launch(kernel, programs, arguments, tiling, device)
+            launch(kernel, programs, arguments, tiling, *others)
             adds.append(found[0].asm["ptx"].count("@p red.global") * 32 * tiling.warps / (tiling.height * tiling.width))
 
     torch.set_float32_matmul_precision("high")
@@ -173,7 +173,8 @@ def test_new_lengths_windows_and_packings_compile_nothing():
             pattern = draw.choice([fv.Window(draw.randrange(40), 1), fv.Causal() & (fv.Sinks(4) | fv.Chunks(16))])
             documents = draw.choice([None, (torch.rand(batch, length) < 0.2).cumsum(1)])
             train(pattern, k[:, :, draw.randrange(length) :], k, k, documents=documents, scale=draw.choice([1, 0.1]))
-    assert len(found) == 3
+    names = ["forward", "key_value_gradient", "number", "place", "query_gradient"]
+    assert sorted(kernel.name for kernel in found) == names
 
 
 @compiled

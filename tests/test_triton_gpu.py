@@ -41,6 +41,12 @@ def test_every_tiling(pattern, dtype, size, value_size, poisoned_memory):
 
 
 @each_route
+@pytest.mark.parametrize("q_len", [1, 70])
+def test_few_queries_on_a_long_sequence(pattern, q_len, poisoned_memory):
+    check_case(Case(pattern, 2, 4, 2, q_len, 9000), torch.bfloat16, "cuda", size=64, sinks=True, d_lse=True)
+
+
+@each_route
 def test_every_run_is_identical(pattern):
     inputs = tensors(2, 8, 4096, 64)
     first = train(pattern, inputs)

@@ -76,6 +76,19 @@ def test_every_tiling(route, architecture, dtype, size, value_size):
     check_case(Case(ROUTES[route], 1, 2, 1, length, length), dtype, size=size, value_size=value_size)
 
 
+@pytest.mark.parametrize(
+    ("route", "dtype", "kind"),
+    [("ranges", torch.float16, "table"), ("gathered", torch.float16, None), ("listed", torch.float32, "tensor")],
+)
+@interpreted
+def test_few_queries_split_their_keys(route, dtype, kind):
+    backend, key_mask = kernels.backend_for(torch.device("cpu")), torch.arange(200) >= torch.tensor([[0], [130]])
+    case, bias = Case(ROUTES[route], 2, 2, 1, 3, 200, key_mask), kind and make_bias(kind, 2, 3, 200)
+    with mock.patch.multiple(backend, SHORTEST_SPLIT=50, merged=mock.Mock(wraps=backend.merged)):
+        check_case(case, dtype, size=24, bias=bias, sinks=True, d_lse=True)
+        assert len(backend.merged.call_args.args[1]) == 4 * 2
+
+
 each_kind = pytest.mark.parametrize("kind", ["slopes", "table", "tensor"])
 
 
@@ -145,11 +158,10 @@ def test_rows_that_a_bias_empties(route):
 
 @pytest.mark.parametrize("huge", [-1e9, -3e20, torch.finfo(torch.float32).min])
 @interpreted
-def test_a_row_of_huge_entries_is_uniform_and_its_gradients_finite(huge):
+def test_a_row_of_huge_entries_has_no_key(huge):
     (q, k, v), bias = torch.randn(3, 1, 1, 40, 8).half(), torch.full((40, 40), huge)
-    out, *gradients = results(lambda q, k, v: (fv.attention(q, k, v, bias=bias),), [q, k, v], [v])
-    assert_as_accurate(out, *(x.mean(2, keepdim=True).expand_as(v) for x in (v, v.double())))
-    assert all(x.isfinite().all() for x in gradients)
+    out, lse, *gradients = results(lambda *x: fv.attention(*x, bias=bias, return_lse=True), [q, k, v], [v])
+    assert (lse == -torch.inf).all() and not any(x.any() for x in (out, *gradients))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.float8_e5m2])

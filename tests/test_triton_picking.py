@@ -47,6 +47,22 @@ def test_a_picked_pass(dtype, size):
     assert visible.sum() <= backend.computed_pairs(q, v, plan, Scoring(1.0)) <= 7 * TILE * 128
 
 
+def check_variances(dtype, size, device):
+    k = (torch.randn(2, 150, 2, size).transpose(1, 2) + 9).to(dtype)
+    centres, spread = k.float().mean(2, keepdim=True), torch.randn(2, 4, 5, size)
+    x = (k.double() - centres).repeat_interleave(2, 1)
+    inputs = (y.to(device) for y in (k, centres, spread.mT @ spread))
+    found, exact = kernels.picker_for(torch.device(device)).variances(*inputs), (x @ spread.mT.double()).square().sum(3)
+    # On a card, half precision takes TF32.
+    assert (found.cpu() - exact).norm() < (1e-5 if device == "cpu" or dtype == torch.float32 else 2e-3) * exact.norm()
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 40), (torch.float16, 130), (torch.float32, 7)])
+@interpreted
+def test_variances(dtype, size):
+    check_variances(dtype, size, "cpu")
+
+
 def draw_span(dtype, q_len, kv_len, causal, batch=1, heads=2, size=16, is_packed=False):
     """The last queries of some sequences. Packed ones have padding, forced keys, and a second document."""
     q, k = torch.randn(batch, heads, q_len, size), torch.randn(batch, kv_len + 5, 1 + heads // 4, size).transpose(1, 2)
@@ -60,7 +76,7 @@ def draw_span(dtype, q_len, kv_len, causal, batch=1, heads=2, size=16, is_packed
         real[:, 130:200:3], real[-1, -70:], forced[0, 270:280] = False, False, True
         stop = stop.where(real[:, -q_len:], start)
     rows = Rows(start, stop, seat.expand_as(start), stop - start, is_short=torch.zeros_like(start, dtype=torch.bool))
-    tiles = tiles_of(q.to(dtype), rows, 2 / size**0.5)
+    tiles = tiles_of(q.to(dtype), rows, 2 / size**0.5, 128)
     tiles = tiles._replace(centroids=tiles.centroids * 8)
     priors, stakes = torch.randn(batch, heads, kv_len + 5) * 2, torch.rand(k.shape[:3])
     return tiles, Keys(k.to(dtype), priors, stakes, real, forced).part(slice(kv_len))
@@ -253,6 +269,18 @@ def test_all_options_compile_and_fit(architecture, dtype, size):
         assert ("mma" in kernel.asm["ptx"]) == (dtype != torch.float32)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "size"), [(90, torch.bfloat16, 128), (80, torch.float16, 128), (80, torch.float32, 256)]
+)
+@compiled
+def test_variances_compile_and_fit(architecture, dtype, size):
+    Driver.architecture, k = architecture, torch.ones(1, 1, size, size)
+    with compilations() as found:
+        kernels.picker_for(k.device).variances(k.to(dtype), k[:, :, :1], k)
+    assert found[0].metadata.shared <= SHARED_MEMORY[architecture]
+    assert ("mma" in found[0].asm["ptx"]) == (dtype != torch.float32)
+
+
 @compiled
 def test_new_lengths_and_heads_compile_nothing():
     shapes = (1, 1, True, 1, 1), (1024, 32768, False, 2, 4)
@@ -265,5 +293,6 @@ def test_new_lengths_and_heads_compile_nothing():
 @pytest.mark.parametrize("size", [24, 128, 256])
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_on_a_gpu(dtype, size, is_packed):
+    check_variances(dtype, size, "cuda")
     with with_period(1):
         check(*draw_span(dtype, 1000, 7000, True, 2, 4, size, is_packed), 30.0 if is_packed else None, "cuda")

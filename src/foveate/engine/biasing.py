@@ -90,12 +90,12 @@ def _of_grid(table: Tensor, grid: tuple[int, ...], offset: int, shape: Shape, pa
     is_ahead = offset > 0 or shape.q_len > shape.kv_len or packing.query_documents is not None
     if len(grid) == 1 and not is_ahead:
         return Bias(table.contiguous(), slots - sizes[0] // 2, keys)
-    entries, keys = _entries(grid, sizes, device), _grid_codes(grid, offset, device)
+    entries, codes = _entries(grid, sizes, device), _grid_codes(grid, offset, device)
     table = table.flatten(1).index_select(1, entries)
-    queries = keys[0, slots.clamp(0, shape.kv_len - 1)] - len(entries) // 2
+    queries = (codes if slots is keys else codes[0, slots.clamp(0, shape.kv_len - 1)]) - len(entries) // 2
     if is_ahead:
         table, queries = pad(table, (0, 1)), queries.where(slots >= offset, -APART)
-    return Bias(table, queries, keys)
+    return Bias(table, queries, codes)
 
 
 def _positions(

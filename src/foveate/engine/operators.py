@@ -1,5 +1,6 @@
 """The engine as two `torch.library` operators, for `torch.compile`. Planning happens inside, out of the graph."""
 
+from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -33,7 +34,9 @@ _register = torch.compiler.assume_constant_result(register)
 def attend(
     q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
-    words, numbers, tensors, _ = flatten((pattern.replace(_with_ticket), tuple(packing)))
+    words, numbers, tensors, _ = flatten(pattern.replace(_with_ticket))
+    # The packing comes first: a flag for each of its parts, and those that are given.
+    numbers, tensors = [int(x is not None) for x in packing] + numbers, [x for x in packing if x is not None] + tensors
     return torch.ops.foveate.attend(q, k, v, *scoring.tensors(), tensors, " ".join(words), numbers, *scoring.numbers())
 
 
@@ -55,10 +58,18 @@ def _issue(function: Any) -> Pattern:
 
 
 def _unpack(q: Tensor, k: Tensor, call: tuple[Any, ...], trains: bool) -> tuple[Plan | None, Scoring]:
-    tensors, words, numbers = call[5:8]
-    pattern, packing = unflatten(words.split(), numbers, tensors)
-    pattern = pattern.replace(lambda leaf: Rule(leaf.function()) if isinstance(leaf, Ticket) else leaf)
-    return passes.plan(q, k, pattern, Packing(*packing), trains), Scoring.of(call[8:], call[:5])
+    tensors, words, numbers, parts = iter(call[5]), call[6], call[7], len(Packing._fields)
+    packing, own = Packing(*[next(tensors) if is_given else None for is_given in numbers[:parts]]), tuple(tensors)
+    pattern = (_rebuild if own or "Ticket" in words else _rebuild_once)(words, tuple(numbers[parts:]), own)
+    return passes.plan(q, k, pattern, packing, trains), Scoring.of(call[8:], call[:5])
+
+
+def _rebuild(words: str, numbers: tuple[int, ...], tensors: tuple[Tensor, ...]) -> Pattern:
+    pattern = unflatten(words.split(), list(numbers), list(tensors))
+    return pattern.replace(lambda leaf: Rule(leaf.function()) if isinstance(leaf, Ticket) else leaf)
+
+
+_rebuild_once = lru_cache(maxsize=256)(_rebuild)
 
 
 @torch.library.register_fake("foveate::attend")
@@ -76,7 +87,8 @@ def _fake_backward(
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, ...]:
-    return laid_out(passes.forward(q, k, v, *_unpack(q, k, call, False)), _fake_forward(q, k, v))
+    out, lse = passes.forward(q, k, v, *_unpack(q, k, call, False))
+    return laid_out(out, q), lse.contiguous()
 
 
 def _backward(
@@ -84,8 +96,7 @@ def _backward(
 ) -> list[Tensor]:
     q, k, v = call[:3]
     gradients = passes.backward(q, k, v, out, lse, d_out, d_lse, *_unpack(q, k, call[3:], True), needs_bias)
-    fakes = _fake_backward(out, lse, d_out, d_lse, needs_bias, *call)
-    return list(laid_out([x for x in gradients if x is not None], fakes))
+    return [*map(laid_out, gradients[:3], call), *(x.contiguous() for x in gradients[3:] if x is not None)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -7,7 +7,7 @@ from foveate import kernels
 from foveate.kernels import Scoring, cpu
 from foveate.kernels.tensors import empty_like, wide
 from foveate.patterns import Pattern
-from foveate.planning import Packing, Plan, Shape, plan_for
+from foveate.planning import Packing, Plan, Shape, plan_for, template_for
 
 
 def plan(q: Tensor, k: Tensor, pattern: Pattern, packing: Packing, trains: bool) -> Plan | None:
@@ -16,7 +16,13 @@ def plan(q: Tensor, k: Tensor, pattern: Pattern, packing: Packing, trains: bool)
     shape, device = Shape(batch, heads, q_len, k.shape[2]), q.device
     if 0 in shape:
         return None
-    return plan_for(pattern, packing, shape, device, trains and kernels.backend_for(device).NEEDS_TRANSPOSED)
+    backend = kernels.backend_for(device)
+    call = pattern, packing, shape, device, trains and backend.NEEDS_TRANSPOSED
+    if backend is not cpu and (template := template_for(*call)):
+        from foveate.kernels.triton.packing import packed
+
+        return packed(template, packing, shape, any(leaf.positional for leaf in pattern.leaves()))
+    return plan_for(*call)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
@@ -51,9 +57,7 @@ def backward(
         delta = torch.zeros_like(lse) if d_lse is None else -d_lse
     else:
         with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-            d_q, d_k, d_v, delta = _backend(q, scoring).backward(
-                q, k, v, out, lse, d_out, d_lse, d_bias, plan, scoring
-            )
+            d_q, d_k, d_v, delta = _backend(q, scoring).backward(q, k, v, out, lse, d_out, d_lse, d_bias, plan, scoring)
     if d_bias is not None and scoring.bias:
         d_bias = d_bias.to(scoring.bias.values.dtype)
     if scoring.sink_logits is None or delta is None:

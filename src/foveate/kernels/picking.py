@@ -24,7 +24,7 @@ HIDDEN = -1e30  # added to a score. It is finite, so that a row with no key has 
 
 
 class Tiles(NamedTuple):
-    """A span of queries. Vectors are scaled and in the dtype of the keys, and slots are int32."""
+    """Tiles of queries. Vectors are dense, scaled and in the dtype of the keys, and slots are int32."""
 
     centroids: Tensor  # (batch, heads, tiles, size)
     rows: Tensor  # (batch, heads, 2, tiles, size) two of each tile's queries: its probe, and its scout
@@ -32,6 +32,9 @@ class Tiles(NamedTuple):
     scout_shifts: Tensor  # (tiles,) the rows from each scout to the middle of its tile
     hulls: Tensor  # (batch or 1, tiles, 2) the slots that any query of a tile sees; the first is real, unless none is
     owns: Tensor  # (batch or 1, tiles, 2) the slots that its queries sit at, within the hull
+
+    def part(self, run: slice) -> "Tiles":
+        return Tiles(*(x[run] if x.ndim == 1 else x[..., run, :] for x in self))
 
 
 class Keys(NamedTuple):
@@ -66,6 +69,12 @@ class Picks(NamedTuple):
 
 class Picker(Protocol):
     UNIT: int  # a tile's keys are computed this many at a time
+
+    def variances(self, k: Tensor, centres: Tensor, covariances: Tensor) -> Tensor:
+        """`x·Cx` as a contiguous `(batch, heads, kv_len)`, where `x` is a key less its head's centre.
+
+        `centres` are `(batch, kv_heads, 1, size)` and `covariances` `(batch, heads, size, size)`, in float32 or wider.
+        """
 
     def grade(self, tiles: Tiles, keys: Keys, softcap: float | None) -> Grades:
         """The soft cap applies to probes and scouts."""

@@ -1,6 +1,5 @@
 """The dtypes and layouts of results, which every back end shares."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
@@ -20,15 +19,19 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
 
 def empty_like(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     """With `size` features, and with heads inside tokens if `x` has them so, which spares a model a copy."""
-    batch, heads, length, _ = x.shape
-    if x.stride(1) < x.stride(2):
-        return x.new_empty(batch, length, heads, size, dtype=dtype).transpose(1, 2)
-    return x.new_empty(batch, heads, length, size, dtype=dtype)
+    return x.new_empty_strided(*_layout(x, size), dtype=dtype)
 
 
-def laid_out(results: Sequence[Tensor], fakes: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """A compiled graph relies on the strides that an operator's fake promised."""
-    return tuple(x if x.stride() == fake.stride() else fake.copy_(x) for x, fake in zip(results, fakes))
+def laid_out(result: Tensor, x: Tensor) -> Tensor:
+    """As `empty_like(x)` is. A compiled graph relies on the strides that an operator's fake promised."""
+    size = result.shape[3]
+    return result if result.stride() == _layout(x, size)[1] else empty_like(x, size, result.dtype).copy_(result)
+
+
+def _layout(x: Tensor, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    (batch, heads, length, _), (_, head_stride, token_stride, _) = x.shape, x.stride()
+    inner = (size, heads * size) if head_stride < token_stride else (length * size, size)
+    return (batch, heads, length, size), (heads * length * size, *inner, 1)
 
 
 def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -63,7 +63,7 @@ def plan_for(pattern: Pattern, packing: Packing, shape: Shape, device: torch.dev
                     f"{pattern!r} is planned on the host, so a CUDA graph cannot capture it with {reason}"
                 )
             return plan or make_plan(pattern, packing, shape, device, transposed)
-        stream = torch.cuda.current_stream(device).cuda_stream
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
 
     for entry in _entries:
         if entry.key == key and entry.stream == stream and all(map(_equal, entry.contents, tensors)):

@@ -1,7 +1,7 @@
 """Pick keys with PyTorch's operations, in blocks of tiles and heads that fit the processor's cache."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from foveate.planning.counting import spans
 UNIT = 32
 BLOCK_TILES = 16
 SCORES_PER_THREAD = 2**18  # of one kind of row in a block
+STRETCH = 128  # columns
 BINS = 8  # for each level, so that a sum need not wait for the one before
 
 
@@ -23,6 +24,17 @@ class Block(NamedTuple):
     at: tuple[int, slice, slice]  # its sequence, heads and tiles
     first: int  # the slot of its first column
     levels: Tensor  # (heads, tiles, columns) uint8, with `LEVELS` for none
+
+
+def variances(k: Tensor, centres: Tensor, covariances: Tensor) -> Tensor:
+    batch, kv_heads, kv_len, size = k.shape
+    covariances, parts = covariances.unflatten(1, (kv_heads, -1)).movedim(2, 3).flatten(3).contiguous(), []
+    for part in k.split(512, 2):
+        part = (part - centres).contiguous()
+        with _fastest_products(k):
+            products = part @ covariances
+        parts.append(products.unflatten(3, (-1, size)).mul_(part.unsqueeze(3)).sum(4).mT)
+    return torch.cat(parts, 3).reshape(batch, -1, kv_len).contiguous()
 
 
 def grade(tiles: Tiles, keys: Keys, softcap: float | None) -> Grades:
@@ -33,7 +45,7 @@ def grade(tiles: Tiles, keys: Keys, softcap: float | None) -> Grades:
     # One buffer serves every block, since fresh pages would cost more than the products.
     most = torch.get_num_threads() * SCORES_PER_THREAD
     room = k.new_empty(3 * most)
-    lanes = (torch.arange(k.shape[2], device=k.device) % BINS).to(torch.uint8)
+    lanes, ones = (torch.arange(k.shape[2], device=k.device) % BINS).to(torch.uint8), k.new_ones(k.shape[2])
     for sequence, run, columns in _runs(tiles, batch):
         fixed, is_free, mask = _geometry(tiles, keys, sequence, run, columns)
         for shared in spans(kv_heads, max(1, most // (group * fixed.numel()))):
@@ -42,13 +54,13 @@ def grade(tiles: Tiles, keys: Keys, softcap: float | None) -> Grades:
             capped(scores[:, 1:], softcap)
             scores += mask
             guesses = torch.add(scores[:, 0], keys.priors[sequence, index[1], None, columns]).log_softmax(2)
-            levels = guesses.mul_(-LOG2_E).nan_to_num_().clamp_(2, LEVELS - 1).to(torch.uint8)
+            levels = _bytes(guesses.mul_(-LOG2_E).nan_to_num_().clamp_(2, LEVELS - 1))
             _add_stripes(levels, scores[:, 2].softmax(2).add_(mask[0]), tiles.scout_shifts[run])
             blocks.append(Block(index, columns.start, levels.mul_(is_free).add_(fixed)))
 
             bins, probes = lanes[columns].add(levels, alpha=BINS).long(), scores[:, 1].softmax(2)
             counts, masses, errors = sums[:, *index]
-            counts.scatter_add_(2, bins, probes.new_ones(()).expand_as(bins))
+            counts.scatter_add_(2, bins, ones[: bins.shape[2]].expand_as(bins))
             masses.scatter_add_(2, bins, probes)
             probes.square_().unflatten(0, (-1, group)).mul_(keys.stakes[sequence, shared, None, None, columns])
             errors.scatter_add_(2, bins, probes)
@@ -66,7 +78,7 @@ def pick(tiles: Tiles, grades: Grades, counts: Tensor, stride: int, samples: int
     for index, first, levels in grades.levels:
         # Comparisons are vectorised only where the result has the dtype of the operands.
         ties = torch.eq(levels, worst[index], out=torch.empty_like(levels)).cumsum(2, dtype=torch.int32)
-        limits = ties.gt_(surplus[index]).to(torch.uint8).add_(worst[index])
+        limits = _bytes(ties.gt_(surplus[index])).add_(worst[index])
         kept = limits.gt_(levels).view(torch.bool)
         places, width = kept.view(-1).nonzero()[:, 0], levels.shape[2]
         corners = torch.arange(0, kept.numel(), width, device=kept.device).view(kept.shape[:2])
@@ -114,14 +126,32 @@ def _geometry(tiles: Tiles, keys: Keys, sequence: int, run: slice, columns: slic
 def _products(rows: Tensor, k: Tensor, room: Tensor) -> Tensor:
     """Head by head, since oneDNN would copy a batch of slices of the keys."""
     scores = room.resize_(*rows.shape[:3], k.shape[1])
-    with onednn.products() if k.is_cpu and onednn.is_faster() else nullcontext():
+    with _fastest_products(k):
         for left, right, out in zip(rows.reshape(len(k), -1, k.shape[2]), k, scores.view(len(k), -1, k.shape[1])):
             torch.mm(left, right.T, out=out)
     return scores
 
 
+def _bytes(x: Tensor) -> Tensor:
+    """Of numbers below 128. Only the signed conversion is vectorised."""
+    return x.to(torch.int8).view(torch.uint8)
+
+
+def _fastest_products(x: Tensor) -> AbstractContextManager[None]:
+    return onednn.products() if x.is_cpu and onednn.is_faster() else nullcontext()
+
+
+def _heaviest(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x.max(2, keepdim=True)`, which is not vectorised: first the stretch that holds it, then its place there."""
+    spare = -x.shape[2] % STRETCH
+    x = (pad(x, (0, spare), value=-torch.inf) if spare else x).unflatten(2, (-1, STRETCH))
+    stretch = x.amax(3).argmax(2, keepdim=True)
+    weight, place = x.take_along_dim(stretch[..., None], 2).max(3)
+    return weight, place.add_(stretch, alpha=STRETCH)
+
+
 def _add_stripes(levels: Tensor, scouts: Tensor, shifts: Tensor) -> None:
-    weight, column = scouts.max(2, keepdim=True)
+    weight, column = _heaviest(scouts)
     level = (STRIPE_LEVEL - weight.clamp_(min=0).log2_()).nan_to_num_(LEVELS).clamp_(max=LEVELS - 1).to(torch.uint8)
     stripe = column + shifts[:, None] + torch.arange(-STRIPE, STRIPE + 1, device=levels.device)
     stripe.clamp_(0, levels.shape[2] - 1)

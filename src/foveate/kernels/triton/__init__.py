@@ -14,6 +14,7 @@ from foveate.kernels.triton.bias_gradient import Gradient, add_gradient
 from foveate.kernels.triton.biases import Bias, bias_of, transposed
 from foveate.kernels.triton.kernels import Statistics
 from foveate.kernels.triton.launcher import launch
+from foveate.kernels.triton.merging import merged
 from foveate.kernels.triton.scores import score_of
 from foveate.kernels.triton.settings import setting_name, tiling_for
 from foveate.kernels.triton.vectors import vectors_of
@@ -21,12 +22,18 @@ from foveate.kernels.triton.walk import Grid, route_of
 from foveate.planning import TILE, ListedPass, Pass, Plan, RangePass
 
 NEEDS_TRANSPOSED = True
+FEWEST_PROGRAMS = 2 * 132  # that fill an H100. A forward pass with far fewer tiles splits their keys.
+SHORTEST_SPLIT = 2048  # keys, to pay for the launch that merges
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    out, lse = empty_like(q, v.shape[3], _carried(q.dtype, plan)), q.new_empty(q.shape[:3], dtype=torch.float32)
-    _run(kernels.forward, plan.passes, (q, k, v, out), bias_of(scoring.bias), Statistics(lse), score_of(scoring))
-    return out.to(q.dtype), lse
+    (batch, heads, q_len, kv_len), size, dtype = plan.shape, v.shape[3], _carried(q.dtype, plan)
+    splits = max(1, min(FEWEST_PROGRAMS // (batch * heads * -(-q_len // TILE)), kv_len // SHORTEST_SPLIT))
+    lse = q.new_empty(splits * batch, heads, q_len, dtype=torch.float32)
+    out = q.new_empty(*lse.shape, size, dtype=dtype) if splits > 1 else empty_like(q, size, dtype)
+    options = Statistics(lse), score_of(scoring)
+    _run(kernels.forward, plan.passes, (q, k, v, out), bias_of(scoring.bias), *options, splits=splits)
+    return merged(q, out, lse, None) if splits > 1 else (out.to(q.dtype), lse)
 
 
 def backward(
@@ -84,7 +91,9 @@ def _carried(dtype: torch.dtype, plan: Plan) -> torch.dtype:
     return dtype if len(plan.passes) <= 2 else torch.float32
 
 
-def _run(kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], bias: Bias, *options: tuple[Any, ...]) -> None:
+def _run(
+    kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], bias: Bias, *options: tuple[Any, ...], splits: int = 1
+) -> None:
     q, _, v = tensors[:3]
     (batch, heads, rows, size), (_, kv_heads, columns, value_size) = q.shape, v.shape
     group, has_bias, device = heads // kv_heads, bias.head_stride is not None, q.device
@@ -96,7 +105,7 @@ def _run(kernel: Any, passes: list[Pass], tensors: tuple[Tensor, ...], bias: Bia
         while True:
             tiling = tiling_for(kernel.__name__, one, size, value_size, group, has_bias, q.dtype, device)
             try:
-                launch(kernel, batch * heads * -(-rows // tiling.height), arguments, tiling, device)
+                launch(kernel, batch * heads * -(-rows // tiling.height), arguments, tiling, device, splits)
                 break
             except Exception as error:
                 # A kernel that does not compile or fit has written nothing.

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from foveate.kernels import scoring
 from foveate.kernels.triton.bias_gradient import Gradient, collect, deposit
 from foveate.kernels.triton.biases import Bias, look_up, rows_of
 from foveate.kernels.triton.scores import LOG2_E, Pairs, Score, differentiate, dropped, logits_of, product
@@ -14,6 +16,7 @@ from foveate.kernels.triton.walk import Grid, Route, Visit, hide, locate, walk
 
 # The peak of a row that has seen no key. It is finite, so that no difference of peaks is NaN.
 NO_PEAK = tl.constexpr(-1e38)
+HIDING_LEVEL = tl.constexpr(scoring.hiding_level(torch.float32) * scoring.LOG2_E)
 
 
 class Statistics(NamedTuple):
@@ -38,15 +41,18 @@ def forward(
 
     # Join the earlier passes by their lse. A sink logit is the lse of a pass whose output is zero. Starting the loop
     # from them would be shorter, but on Hopper the assembler then serialises its products.
+    sequence += tl.program_id(1) * grid.batch  # each split has results of its own
     lse = statistics.lse + (sequence * grid.heads + head) * grid.rows + rows
     earlier = tl.full([TILING.height], float("-inf"), tl.float32)
     if grid.carries:
         earlier = tl.load(lse) * LOG2_E
     elif score.sink_logits is not None:
-        earlier = tl.broadcast_to(tl.load(score.sink_logits + head) * LOG2_E, [TILING.height])
+        earlier = tl.where(tl.program_id(1) == 0, tl.load(score.sink_logits + head) * LOG2_E, earlier)
     new_peak = tl.maximum(peak, earlier)
     shrink, earlier_mass = tl.exp2(peak - new_peak), tl.exp2(earlier - new_peak)
     mass = mass * shrink + earlier_mass
+    if bias.tensor is not None:
+        mass = tl.where(new_peak < HIDING_LEVEL, 0.0, mass)
     share = tl.where(mass == 0, 0.0, 1.0 / mass)
     total *= (shrink * share)[:, None]
     if grid.carries:

@@ -26,7 +26,9 @@ class Constants(Protocol):
     def stages(self) -> int: ...
 
 
-def launch(kernel: Any, programs: int, arguments: tuple[Any, ...], tiling: Constants, device: torch.device) -> None:
+def launch(
+    kernel: Any, programs: int, arguments: tuple[Any, ...], tiling: Constants, device: torch.device, splits: int = 1
+) -> None:
     """`arguments` are flat named tuples, whose integer fields are annotated `tl.int32` or `tl.int64`.
 
     The kernel is compiled even for no programs, so that a later, longer call finds it ready.
@@ -38,7 +40,7 @@ def launch(kernel: Any, programs: int, arguments: tuple[Any, ...], tiling: Const
         if compiled is None:
             compiled = _compiled[key] = _compile(kernel, arguments, tiling)
         if programs:
-            compiled[programs, 1, 1](*arguments, tiling)
+            compiled[programs, splits, 1](*arguments, tiling)
 
 
 def _compile(kernel: Any, arguments: tuple[Any, ...], tiling: Constants) -> Any:

@@ -1,4 +1,4 @@
-"""Decode from pages where they lie: the visits are dealt out to splits that fill the card, and `merge` joins those."""
+"""Decode from pages where they lie: the visits are dealt out to splits that fill the card, and then merged."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,14 +12,14 @@ from foveate.kernels import paging
 from foveate.kernels.calibration import setting
 from foveate.kernels.paging import Pages, Visits
 from foveate.kernels.scoring import Scoring
-from foveate.kernels.tensors import empty_like
 from foveate.kernels.triton import int8
 from foveate.kernels.triton.biases import ACROSS, BEFORE, Bias, Lookup
 from foveate.kernels.triton.kernels import NO_PEAK
 from foveate.kernels.triton.launcher import launch
+from foveate.kernels.triton.merging import merged
 from foveate.kernels.triton.scores import LOG2_E, Score, logits_of, product, score_of
 from foveate.kernels.triton.settings import uses_tf32
-from foveate.kernels.triton.vectors import Vectors, padded, vectors_of, zeros
+from foveate.kernels.triton.vectors import Vectors, block_of, padded, vectors_of, zeros
 
 PAGE = tl.constexpr(paging.PAGE)
 PROGRAMS = 6 * 132  # whole waves on an H100, whether two or three fit on a multiprocessor
@@ -31,7 +31,6 @@ class Tiling(NamedTuple):
     width: int  # slots in a tile, which divide a page
     size: int
     value_size: int
-    features: int  # `value_size`, padded
     group: int
     tf32: bool
     stages: int  # which Triton divides between a list's entries and the tiles that they lead to
@@ -52,17 +51,11 @@ class Work(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """Each split's output and, after it, its lse in base 2."""
-
-    pointer: Tensor  # (batch, heads, q_len, splits, features + 4) float32, so that rows are aligned
+    lses: Tensor  # (splits * batch, heads, q_len), like the outputs
+    batch: tl.int32
     heads: tl.int32
     q_len: tl.int32
     splits: tl.int32
-
-
-class Sums(NamedTuple):
-    lse: Tensor
-    sink_logits: Tensor | None
 
 
 def decode(q: Tensor, pool: Pages, visits: Visits, scoring: Scoring) -> tuple[Tensor, Tensor]:
@@ -73,13 +66,11 @@ def decode(q: Tensor, pool: Pages, visits: Visits, scoring: Scoring) -> tuple[Te
     splits = max(1, min(setting(device, "decode-programs", PROGRAMS) // max(tiles, 1), count // FEWEST_VISITS))
     lists = visits.words.new_empty(tiles * splits, -(-count // splits), 3)
     work = Work(visits.pages, visits.words, lists, capacity, kv_heads, page_heads, visits.words.shape[1], count)
-    outputs = q.new_empty(batch, heads, q_len, splits, tiling.features + 4, dtype=torch.float32)
-    shares = Shares(outputs, heads, q_len, splits)
-    arguments = vectors_of(q), pool, work, shares, score_of(scoring), _bias_of(scoring)
+    lses = q.new_empty(splits * batch, heads, q_len, dtype=torch.float32)
+    outputs, shares = lses.new_empty(*lses.shape, value_size), Shares(lses, batch, heads, q_len, splits)
+    arguments = vectors_of(q), vectors_of(outputs), pool, work, shares, score_of(scoring), _bias_of(scoring)
     launch(attend, tiles * splits, arguments, tiling, device)
-    out, lse = empty_like(q, value_size, q.dtype), q.new_empty(batch, heads, q_len, dtype=torch.float32)
-    launch(merge, batch * heads * q_len, (vectors_of(out), shares, Sums(lse, scoring.sink_logits)), tiling, device)
-    return out, lse
+    return merged(q, outputs, lses, scoring.sink_logits)
 
 
 def _bias_of(scoring: Scoring) -> Bias:
@@ -101,11 +92,14 @@ def _tiling(
         height = min(64, (2**13 if stored == dtype else 2**12) // features)  # converting takes registers too
     width = min(paging.PAGE, 2**11 // height, 2**14 // (features * max(dtype.itemsize, stored.itemsize)))
     stages, warps = 7 if stored == torch.int8 else 5, 8 if is_float32 and features > 64 else 4
-    return Tiling(height, width, size, value_size, padded(value_size), group, tf32, stages, warps)
+    return Tiling(height, width, size, value_size, group, tf32, stages, warps)
 
 
 @triton.jit
-def attend(Q: Vectors, pool: Pages, work: Work, shares: Shares, score: Score, bias: Bias, TILING: tl.constexpr) -> None:
+def attend(
+    Q: Vectors, Outputs: Vectors, pool: Pages, work: Work, shares: Shares, score: Score, bias: Bias,
+    TILING: tl.constexpr,
+) -> None:  # fmt: skip
     # Programs that read the same pages are neighbours, so that the later ones find them in the card's cache.
     program, blocks = tl.program_id(0), tl.cdiv(TILING.group * shares.q_len, TILING.height)
     split, plane = program // blocks % shares.splits, program // blocks // shares.splits
@@ -140,16 +134,10 @@ def attend(Q: Vectors, pool: Pages, work: Work, shares: Shares, score: Score, bi
     if pool[2] is not None:
         total = tl.interleave(total[0], total[1])
 
-    share = _share_of(shares, (sequence * shares.heads + heads) * shares.q_len + tokens, split, TILING)
-    features = tl.arange(0, total.shape[1])[None, :]
-    total *= tl.where(mass == 0, 0.0, 1.0 / mass)[:, None]
-    tl.store(share[:, None] + features, total, exists[:, None] & (features < TILING.features))
-    tl.store(share + TILING.features, peak + tl.log2(mass), exists)
-
-
-@triton.jit
-def _share_of(shares: Shares, query: tl.tensor, split: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(shares.pointer + (query * shares.splits + split) * (TILING.features + 4), 16)  # bytes
+    places = (split * shares.batch * work.kv_heads + plane) * TILING.group * shares.q_len + rows
+    addresses, is_feature = block_of(Outputs, 0, 0, places, 0, total.shape[1], TILING.value_size)
+    tl.store(addresses, total * tl.where(mass == 0, 0.0, 1.0 / mass)[:, None], exists[:, None] & is_feature)
+    tl.store(shares.lses + places, (peak + tl.log2(mass)) * (1 / LOG2_E), exists)
 
 
 @triton.jit
@@ -223,30 +211,3 @@ def _visit(
 def _read(pointer: tl.tensor, start: tl.tensor, is_seen: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     slots, features = tl.arange(0, is_seen.shape[0])[:, None], tl.arange(0, padded(SIZE))[None, :]
     return tl.load(pointer + start * SIZE + (slots * SIZE + features), is_seen[:, None] & (features < SIZE), 0.0)
-
-
-@triton.jit
-def merge(Out: Vectors, shares: Shares, sums: Sums, TILING: tl.constexpr) -> None:
-    """One query's splits, in a fixed order. A sink logit is the lse of a split whose output is zero."""
-    query, features = tl.program_id(0).to(tl.int64), tl.arange(0, TILING.features)
-    plane, token = query // shares.q_len, query % shares.q_len
-    sequence, head = plane // shares.heads, plane % shares.heads
-    peak, mass = tl.full([], NO_PEAK, tl.float32), tl.full([], 0.0, tl.float32)
-    if sums.sink_logits is not None:
-        sink = tl.load(sums.sink_logits + head) * LOG2_E
-        peak = tl.maximum(peak, sink)
-        mass = tl.exp2(sink - peak)
-    total = tl.full([TILING.features], 0.0, tl.float32)
-    SPLITS: tl.constexpr = 32
-    for first in range(0, shares.splits, SPLITS):
-        splits = first + tl.arange(0, SPLITS)
-        share, exists = _share_of(shares, query, splits, TILING), splits < shares.splits
-        lse = tl.load(share + TILING.features, exists, float("-inf"))
-        outputs = tl.load(share[:, None] + features[None, :], exists[:, None], 0.0)
-        new_peak = tl.maximum(peak, tl.max(lse, 0))
-        weights, shrink = tl.exp2(lse - new_peak), tl.exp2(peak - new_peak)
-        total = total * shrink + tl.sum(weights[:, None] * outputs, 0)
-        peak, mass = new_peak, mass * shrink + tl.sum(weights, 0)
-    out = Out.pointer + sequence * Out.batch_stride + head * Out.head_stride + token * Out.token_stride
-    tl.store(out + features, total * tl.where(mass == 0, 0.0, 1.0 / mass), features < TILING.value_size)
-    tl.store(sums.lse + query, (peak + tl.log2(mass)) * (1 / LOG2_E))

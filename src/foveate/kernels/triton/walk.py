@@ -76,9 +76,9 @@ def strided(x: Tensor | None) -> tuple[Tensor | None, int]:
 def locate(grid: Grid, route: Route, HEIGHT: tl.constexpr, LAST_FIRST: tl.constexpr) -> Any:
     """This program's sequence, head and first place in the pass's order; its rows' indices, and which of them exist.
 
-    The grid is flat, since its other axes end at 65,535. It takes a band of tiles from each head in turn: a band's
-    reads meet in the L2 cache, and every head starts its longest tiles early. Those lie at both ends (global tokens,
-    sinks), which the first band holds, and then towards the last queries or the first keys (causal attention).
+    One axis of the grid holds all tiles, since the others end at 65,535. It takes a band of tiles from each head in
+    turn: a band's reads meet in the L2 cache, and every head starts its longest tiles early. Those lie at both ends
+    (global tokens, sinks), which the first band holds, and then towards the last queries or the first keys (causal).
     """
     program, tiles, planes = tl.program_id(0), tl.cdiv(grid.rows, HEIGHT), grid.batch * grid.heads
     started = program // planes // BAND * BAND
@@ -139,6 +139,7 @@ def _walk_range(
         (tl.where(sees, start, 2**30), tl.where(sees, stop, 0), start, stop), 0, _hull_and_core
     )
     stop = tl.maximum(start, stop)
+    first, end = _own_split(first, end, WIDTH)
     for step in range(tl.cdiv(tl.maximum(end - first, 0), WIDTH) * HEADS):
         left = first + step // HEADS * WIDTH
         columns = tl.minimum(left + tl.arange(0, WIDTH), end - 1)
@@ -161,6 +162,7 @@ def _walk_list(
     PARTS: tl.constexpr = TILE // WIDTH
     span = route.spans + sequence * route.stride + head * route.head_stride + top // TILE * 4
     first, first_partial, end, first_mask = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    first, end = _own_split(first, end, 1)
     for step in range((end - first) * PARTS):
         visit = first + step // PARTS
         lanes = tl.arange(0, WIDTH) + (step - step // PARTS * PARTS) * WIDTH
@@ -172,6 +174,16 @@ def _walk_list(
         visible = unpack(tl.load(words), tl.load(words + TILE), lanes)
         state = STEP(state, context, Visit(head, columns, is_partial, visible), TILING)
     return state
+
+
+@triton.jit
+def _own_split(first: tl.tensor, end: tl.tensor, UNIT: tl.constexpr) -> Any:
+    """The grid's second axis shares out a tile's visits."""
+    if tl.num_programs(1) > 1:
+        length = tl.cdiv(tl.maximum(end - first, 0), UNIT * tl.num_programs(1)) * UNIT
+        first += tl.program_id(1) * length
+        end = tl.minimum(end, first + length)
+    return first, end
 
 
 @triton.jit

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveate.kernels.picking import Grades
-from foveate.planning import TILE
 
 BANDS = 8  # of a span; the tiles of a band and head take the same levels
 POOLED = 0.4  # rare rows cause most of the error and a band has few probes, so it also heeds the rest of its head
@@ -16,40 +15,53 @@ LEAST_KEPT = 0.1  # of a probe's weight, as the remainder makes up for some of w
 
 
 class Budget(NamedTuple):
-    price: Tensor  # (batch,) the error that one more key for every query must save
-    allowed: Tensor | None  # (batch,) the most pairs in all heads, if there is a limit
-    exempt: Tensor  # (batch or 1, 1, tiles) bool: the tiles that do not count towards it
+    """A price is the error that one more key for every query must save."""
+
+    legal: Tensor  # (any,) int32: the widths that a tile may have, in order
+    prices: Tensor  # (count, batch, 1, 1, 1) the caller's and, if there is a limit, higher ones to try
+    allowed: Tensor | None  # (batch or 1,) that limit: the most keys in all tiles and heads
+    counted: Tensor  # (batch or 1, 1, tiles) bool: the tiles that count towards it
     unsure: Tensor  # likewise: those that their probes do not stand for. They take every key, if the limit allows.
 
 
-def widths_for(grades: Grades, budget: Budget, unit: int) -> Tensor:
-    """The `(batch, heads, tiles)` multiples of `unit` that minimise `error + price * keys`."""
-    tiles, (price, allowed, exempt, unsure) = grades.counts.shape[2], budget
+def legal_widths(unit: int, device: torch.device) -> Tensor:
+    """Multiples of `unit` with three binary digits, so that few widths occur. They pass the longest sequence."""
+    numbers = torch.arange(21, dtype=torch.int32, device=device)
+    return torch.cat([numbers[:4], (numbers[4:8] << numbers[:, None]).flatten()]) * unit
+
+
+def prices_from(price: Tensor, is_limited: bool) -> Tensor:
+    prices = price[None]
+    if is_limited:
+        higher = torch.arange(-28, 8, 0.5, dtype=price.dtype, device=price.device).exp2()[:, None].maximum(price)
+        prices = torch.cat([prices, higher])
+    return prices[..., None, None, None]
+
+
+def widths_for(grades: Grades, budget: Budget) -> Tensor:
+    """The `(batch, heads, tiles)` widths that minimise `error + price * keys`."""
+    tiles, (legal, prices, allowed, counted, unsure) = grades.counts.shape[2], budget
     size = -(-tiles // BANDS)
 
     def by_band(x: Tensor) -> Tensor:
-        return pad(x, (0, 0, 0, -tiles % size)).unflatten(2, (-1, size)).sum(3)
+        x = pad(x, (0, 0, 0, -tiles % size)) if tiles % size else x
+        return x.unflatten(2, (-1, size)).sum(3, dtype=prices.dtype)
 
-    widths = _rounded(grades.counts.cumsum(3, dtype=torch.int32), unit, up=True)
-    errors, costs = by_band(_errors(grades)), by_band(widths)
-
-    def at(prices: Tensor) -> Tensor:
-        """The widths at each of `(count, batch)` prices."""
-        levels = (errors + prices[:, :, None, None, None] * costs).argmin(4, keepdim=True)
-        return widths[None].take_along_dim(levels.repeat_interleave(size, 3)[..., :tiles, :], 4)[..., 0]
-
-    wanted = widths[..., -1].where(unsure, at(price[None]))
+    widths = legal[torch.bucketize(grades.counts.cumsum(3, dtype=torch.int32), legal)]
+    levels = by_band(_errors(grades)).addcmul(prices, by_band(widths)).argmin(4, keepdim=True)
+    levels = levels.repeat_interleave(size, 3)[..., :tiles, :]
+    at_prices = widths.expand(len(prices), *widths.shape).gather(4, levels)[..., 0]
+    wanted = widths[..., -1].where(unsure, at_prices[0])
     if allowed is None:
-        return wanted[0]
+        return wanted
     # Raise the price until the budget holds, and spend what is left on the way back to the price before.
-    prices = torch.arange(-28, 8, 0.5, dtype=price.dtype, device=price.device).exp2()[:, None].maximum(price)
-    choices = torch.cat([wanted, at(prices), widths[None, ..., 0]])
-    totals = (choices * ~exempt).sum((2, 3)) * TILE
-    first = (totals > allowed).sum(0, keepdim=True).clamp(max=len(choices) - 1)
-    pair = torch.cat([first, (first - 1).clamp(min=0)])
-    (low, high), (spent, excessive) = choices.take_along_dim(pair[..., None, None], 0), totals.gather(0, pair)
-    share = ((allowed - spent) / (excessive - spent).clamp(min=1)).clamp(0, 1).view(-1, 1, 1)
-    return _rounded(low + ((high - low) * share).int(), unit, up=False)
+    choices = torch.cat([wanted[None], at_prices[1:], widths[None, ..., 0]])
+    totals = (choices * counted).sum((2, 3), keepdim=True)
+    first = (totals[:-1] > allowed[:, None, None]).sum(0)
+    pair = torch.stack([first, (first - 1).clamp_(min=0)])
+    (low, high), (spent, excessive) = choices.gather(0, pair.expand(2, *wanted.shape)), totals.gather(0, pair)
+    share = ((allowed[:, None, None] - spent) / (excessive - spent).clamp_(min=1)).clamp_(0, 1)
+    return legal[torch.bucketize(low + ((high - low) * share).int(), legal[1:], right=True)]
 
 
 def _errors(grades: Grades) -> Tensor:
@@ -62,9 +74,3 @@ def _errors(grades: Grades) -> Tensor:
     errors = CAUTION * from_level[..., 1:] / whole / (grades.masses[..., :-1].cumsum(3) + LEAST_KEPT).square()
     # Where the probes tell nothing, or keys are free, a tile takes them all.
     return pad(errors.lerp(errors.mean(2, keepdim=True), POOLED).nan_to_num(1.0).clamp(min=1e-20), (0, 1))
-
-
-def _rounded(counts: Tensor, unit: int, up: bool) -> Tensor:
-    """To a multiple of `unit` with three binary digits, so that few widths occur."""
-    grain = (1 << (counts.float().frexp().exponent - 3).clamp(min=0)).clamp(min=unit)
-    return (counts + grain - 1 if up else counts) // grain * grain

@@ -40,7 +40,8 @@ def _attend(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     call = Call(q, k, v, Packing(key_mask, documents, query_documents), Scoring(scale, softcap, 0, sink_logits), Full())
     with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        return laid_out(spans.attend(call, Settings(*settings)), _fake(q, k, v))
+        out, lse, pairs = spans.attend(call, Settings(*settings))
+        return laid_out(out, q), lse.contiguous(), pairs
 
 
 torch.library.impl("foveate::adaptive", "default", _attend)

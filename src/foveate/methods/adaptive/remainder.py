@@ -5,6 +5,7 @@ softmax. So with the centroid's softmax as `p`, the mean key is exact for the ce
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,24 +18,29 @@ from foveate.methods.adaptive.rows import Rows, by_tile, tile_views
 SAMPLES = 1024  # dropped keys are many and light, so about this many slots stand for all
 
 
+class Remainder(NamedTuple):
+    """Tensors are `(batch, heads, tiles, ...)`."""
+
+    key: Tensor
+    value: Tensor
+    entropy: Tensor
+
+
 def stride_for(kv_len: int) -> int:
     """It is odd, so that it does not follow the rows of an image."""
     return kv_len // SAMPLES | 1
 
 
-def remainder_of(k: Tensor, dropped: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
-    """Each `(batch, heads, tiles, ...)`: `p` on the sampled slots, the mean key, and the entropy."""
+def remainder_of(k: Tensor, v: Tensor, dropped: Tensor, tiles: Tiles) -> tuple[Tensor, Remainder]:
+    """`p` on the sampled slots, and the key that follows. `dropped` marks those that each tile has left out."""
     stride, shape, k = stride_for(k.shape[2]), dropped.shape[:3], _sampled(k)
     centroids = tiles.centroids.to(k.dtype).reshape(*k.shape[:2], -1, k.shape[3])
     scores = (centroids @ k.mT).add_((~dropped).view(*centroids.shape[:3], -1), alpha=HIDDEN)
     shares = scores.softmax(3)
-    key = shares @ k
+    key, value = shares @ k, shares @ _sampled(v)
     entropy = scores.amax(3) - shares.amax(3).log() - torch.linalg.vecdot(centroids, key) + math.log(stride)
-    return (
-        shares.view(*shape, -1),
-        key.view(*shape, -1),
-        entropy.where(entropy > HIDDEN / 2, -torch.inf).view(*shape, 1),
-    )
+    entropy = entropy.where(entropy > HIDDEN / 2, -torch.inf)
+    return shares.view(*shape, -1), Remainder(*(x.view(*shape, -1) for x in (key, value, entropy)))
 
 
 def _sampled(x: Tensor) -> Tensor:
@@ -42,20 +48,14 @@ def _sampled(x: Tensor) -> Tensor:
     return x[:, :, :: stride_for(x.shape[2])].to(wide(x.dtype)).nan_to_num(0, 0, 0)
 
 
-def add_remainder(
-    out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, dropped: Tensor, tiles: Tiles, rows: Rows,
-    scoring: Scoring,
-) -> None:  # fmt: skip
-    """Change `out` and `lse` in place. `dropped` marks the sampled slots that each tile has left out."""
-    shares, key, entropy = remainder_of(k, dropped, tiles)
-    value = shares.view(*v.shape[:2], -1, shares.shape[3]) @ _sampled(v)
-    key, value = key[..., None].to(q.dtype), value.view(*shares.shape[:3], 1, -1).to(out.dtype)
-    applies = sees_all_others(tiles, rows)
-
+def add_remainder(out: Tensor, lse: Tensor, q: Tensor, remainder: Remainder, applies: Tensor, scoring: Scoring) -> None:
+    """Change `out` and `lse` in place, in the rows to which it `applies`."""
+    key, value, entropy = remainder
+    key, value = key[:, :, :, None].to(q.dtype), value[:, :, :, None].to(out.dtype)
     first = 0
     for queries, outs, lses in zip(*map(tile_views, (q, out, lse))):
         run, height = slice(first, first := first + queries.shape[2]), queries.shape[3]
-        logits = (queries @ key[:, :, run])[..., 0].to(lse.dtype) * scoring.scale
+        logits = (key[:, :, run] @ queries.mT)[:, :, :, 0].to(lse.dtype) * scoring.scale
         logits = (capped(logits, scoring.softcap) + entropy[:, :, run]).where(
             applies[:, None, run, :height], -torch.inf
         )

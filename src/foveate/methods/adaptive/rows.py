@@ -38,9 +38,6 @@ class Rows(NamedTuple):
             *(x.expand_as(start) for x in (pairs, (pairs > 0) & (length < dense_below))),
         )
 
-    def part(self, rows: slice) -> "Rows":
-        return Rows(*(x[:, rows] for x in self))
-
     def hull(self, start: Tensor, stop: Tensor) -> Tensor:
         """`(batch or 1, tiles, 2)`: the range that holds those of a tile's rows, or an empty one."""
         sees = self.pairs > 0

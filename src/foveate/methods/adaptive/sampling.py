@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from foveate import kernels
 from foveate.kernels.picking import Tiles
 from foveate.kernels.tensors import wide
 from foveate.methods.adaptive.rows import Rows, by_tile, tile_views
@@ -18,17 +19,19 @@ SPREAD_PAIRS = 512  # of queries, from which their spread within tiles is estima
 VARIANCE_GAIN = 0.3  # it would be 0.5, and the deviation would not count, if scores were Gaussian
 
 
-def tiles_of(q: Tensor, rows: Rows, scale: float) -> Tiles:
+def tiles_of(q: Tensor, rows: Rows, scale: float, span: int) -> Tiles:
+    """Of all queries, which are cut into spans of `span` tiles."""
     sums = torch.cat([x.sum(3, dtype=wide(q.dtype)) for x in tile_views(q)], 2)
     centroids = sums * scale / by_tile(rows.pairs > 0).sum(2).clamp(min=1)[:, None, :, None]
     # Probes step through the rows of their tiles, so that no period of the input is always missed. Scouts are central.
     tile = torch.arange(centroids.shape[2], dtype=torch.int32, device=q.device)
-    probe, scout = (tile * 27 + 13) % TILE, TILE // 2 - 8 + tile * 5 % 16
+    probe, scout = (tile % span * 27 + 13) % TILE, TILE // 2 - 8 + tile % span * 5 % 16
     scout += scout == probe
     picked = (tile * TILE + torch.stack([probe, scout])).clamp(max=q.shape[2] - 1)
     ranges = torch.stack([rows.start[:, picked], rows.stop[:, picked]], 3)
     hulls, owns = rows.hull(rows.start, rows.stop), rows.hull(rows.seat, rows.seat + 1)
-    return Tiles(centroids.to(q.dtype), q[:, :, picked] * scale, ranges, TILE // 2 - scout, hulls, owns)
+    centroids, samples = centroids.to(q.dtype).contiguous(), (q[:, :, picked] * scale).contiguous()
+    return Tiles(centroids, samples, ranges, TILE // 2 - scout, hulls, owns)
 
 
 def stakes_of(v: Tensor, documents: Tensor | None, lengths: Tensor) -> Tensor:
@@ -47,24 +50,20 @@ def priors_of(q: Tensor, k: Tensor, stakes: Tensor, rows: Rows, real: Tensor | N
     One whose score varies much within tiles is heavy for some queries, however light for their mean. And one with a
     large value costs more when it is dropped.
     """
-    (batch, kv_heads, kv_len, size), dtype = k.shape, wide(k.dtype)
-    covariances = _covariances(q, rows, scale).unflatten(1, (kv_heads, -1)).movedim(2, 3).flatten(3).contiguous()
     # A shift of all keys changes no softmax.
-    centre = k.sum(2, True, dtype=dtype) / (kv_len if real is None else real.sum(1).clamp(min=1).view(-1, 1, 1, 1))
-    variances = []
-    for part in k.split(512 if k.is_cpu else 16384, 2):
-        part = (part - centre).contiguous()
-        variances.append((part @ covariances).unflatten(3, (-1, size)).mul_(part.unsqueeze(3)).sum(4).mT)
-    variance = torch.cat(variances, 3).clamp_(min=0)
-    priors = variance.sqrt().add_(variance, alpha=VARIANCE_GAIN).add_(stakes.clamp(min=1e-30).log_()[:, :, None] / 2)
-    return priors.reshape(batch, -1, kv_len)
+    count = k.shape[2] if real is None else real.sum(1).clamp(min=1).view(-1, 1, 1, 1)
+    centres = k.sum(2, True, dtype=wide(k.dtype)) / count
+    variances = kernels.picker_for(k.device).variances(k, centres, _covariances(q, rows, scale)).clamp_(min=0)
+    priors = variances.sqrt().add_(variances, alpha=VARIANCE_GAIN)
+    priors.unflatten(1, (k.shape[1], -1)).add_(stakes.clamp(min=1e-30).log_()[:, :, None], alpha=0.5)
+    return priors
 
 
 def _covariances(q: Tensor, rows: Rows, scale: float) -> Tensor:
     """Of each head's scaled queries within a tile. The difference of two varies twice as much as either."""
-    length = q.shape[2]
-    first = torch.arange(0, length, length // SPREAD_PAIRS | 1, device=q.device)
+    length, step = q.shape[2], q.shape[2] // SPREAD_PAIRS | 1
+    first = torch.arange(0, length, step, device=q.device)
     second = (first - first % TILE + (first * 5 + first // TILE * 6 + 1) % TILE).clamp(max=length - 1)
     both = ((rows.pairs[:, first] > 0) & (rows.pairs[:, second] > 0))[:, None, :, None]
-    spread = (q[:, :, first].to(wide(q.dtype)) - q[:, :, second]) * both
+    spread = (q[:, :, ::step].to(wide(q.dtype)) - q.index_select(2, second)) * both
     return spread.mT @ spread * (scale**2 / 2) / both.sum(2, True).clamp(min=1)

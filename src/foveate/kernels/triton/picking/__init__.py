@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foveate.kernels.picking import LEVELS, Grades, Keys, Picks, Tiles
 from foveate.kernels.triton.launcher import launch
+from foveate.kernels.triton.picking.forms import variances
 from foveate.kernels.triton.picking.listing import Lists, write_lists
 from foveate.kernels.triton.picking.probing import Probing, probe
 from foveate.kernels.triton.picking.ranking import Ranking, rank
@@ -19,6 +20,8 @@ from foveate.kernels.triton.picking.spans import Numbers, Span
 from foveate.kernels.triton.picking.surveying import Survey, survey
 from foveate.kernels.triton.vectors import vectors_of
 from foveate.planning import TILE
+
+__all__ = ["UNIT", "grade", "pick", "variances"]
 
 UNIT = TILE
 
@@ -37,7 +40,7 @@ def grade(tiles: Tiles, keys: Keys, softcap: float | None) -> Grades:
     geometry: list[Any] = [tiles.hulls, tiles.owns, tiles.ranges, keys.real, keys.forced]
     geometry = [x if x is None else x.expand(batch, *x.shape[1:]).contiguous() for x in geometry]
     span = Span._make([heads, heads // kv_heads, count, kv_len, segments, *geometry, softcap and float(softcap)])
-    centroids, probes, scouts = (vectors_of(x.contiguous()) for x in (tiles.centroids, *tiles.rows.unbind(2)))
+    centroids, probes, scouts = (vectors_of(x) for x in (tiles.centroids, *tiles.rows.unbind(2)))
     k, (priors, stakes) = vectors_of(keys.k), (Numbers(x, *x.stride()[:2]) for x in (keys.priors, keys.stakes))
 
     def new(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -46,11 +49,14 @@ def grade(tiles: Tiles, keys: Keys, softcap: float | None) -> Grades:
     def walk(kernel: Any, *arguments: tuple[Any, ...]) -> None:
         launch(kernel, batch * heads * segments * -(-count // tiling.height), arguments, tiling, keys.k.device)
 
-    found = Survey(new(segments), new(segments), new(segments), new(segments, dtype=torch.int32))
+    lses = keys.priors.new_empty(2, batch, heads, count, segments)
+    found = Survey(lses[0], lses[1], new(segments), new(segments, dtype=torch.int32))
     walk(survey, centroids, scouts, k, priors, span, found)
+    lses, (heaviest, segment) = lses.logsumexp(4), found.heaviest.max(3, keepdim=True)
+    found = Survey(lses[0], lses[1], heaviest, found.slots.gather(3, segment))
     levels = new(-(-kv_len // tiling.width) * tiling.width, dtype=torch.uint8)
     ranking = Ranking(tiles.scout_shifts.contiguous(), new(segments, LEVELS, dtype=torch.int32))
-    walk(rank, centroids, k, vectors_of(levels), priors, span, _joined(found), ranking)
+    walk(rank, centroids, k, vectors_of(levels), priors, span, found, ranking)
     probing = Probing(period_for(kv_len, tiling), new(segments), new(segments, LEVELS), new(segments, LEVELS))
     walk(probe, probes, k, vectors_of(levels), stakes, span, probing)
 
@@ -68,10 +74,3 @@ def pick(tiles: Tiles, grades: Grades, counts: Tensor, stride: int, samples: int
     arguments = span, Lists(levels, totals, counts, stride, samples, *picks)
     launch(write_lists, counts.numel() * span.segments, arguments, tiling._replace(warps=1), counts.device)
     return picks
-
-
-def _joined(found: Survey) -> Survey:
-    heaviest, segment = found.heaviest.max(3, keepdim=True)
-    return Survey(
-        found.centroid_lse.logsumexp(3), found.scout_lse.logsumexp(3), heaviest, found.slots.gather(3, segment)
-    )
