@@ -4,6 +4,7 @@ import copy
 import math
 import random
 from fractions import Fraction
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -246,8 +247,15 @@ def test_training_samples_from_the_softmax_at_its_temperature(temperature):
     assert_close(seen.float().mean((0, 1, 2))[:3], (k.flatten()[:3] / temperature).softmax(0), atol=0.032, rtol=0)
 
 
+def start_noise(seed, like_a_graph):
+    """A graph draws one seed for a call's noise."""
+    torch.manual_seed(seed)
+    if like_a_graph:
+        torch.manual_seed(torch.randint(2**62, ()))
+
+
 @both
-@pytest.mark.parametrize("wrap", ["checkpoint", "reentrant", "compile", "autocast"])
+@pytest.mark.parametrize("wrap", ["checkpoint", "reentrant", "compile", "compiled checkpoint", "autocast"])
 def test_wrappers_change_nothing(kind, wrap):
     method = make(kind, block=64, density=0.5)
     inputs = draw(300, dtype=torch.bfloat16 if wrap == "autocast" else None, requires_grad=True)
@@ -255,15 +263,18 @@ def test_wrappers_change_nothing(kind, wrap):
     def attend(q, k, v):
         return fv.attention(q, k, v, method, dropout_p=0.25 * (wrap == "reentrant")) * 2
 
+    torch.compiler.reset()
+    whole = partial(torch.compile, backend="aot_eager", fullgraph=True)
     wrapped = {
         "checkpoint": lambda *x: checkpoint(attend, *x, use_reentrant=False),
         "reentrant": lambda *x: checkpoint(attend, *x, use_reentrant=True),
-        "compile": torch.compile(attend, backend="aot_eager", fullgraph=True) if wrap == "compile" else None,
+        "compile": whole(attend),
+        "compiled checkpoint": whole(lambda *x: checkpoint(attend, *x, use_reentrant=False)),
         "autocast": lambda *x: torch.autocast("cpu")(attend)(*(y.float() for y in x)),
     }[wrap]
     found = []
     for function in (attend, wrapped):
-        torch.manual_seed(1)
+        start_noise(1, like_a_graph="compile" in wrap and function is attend)
         (out := function(*inputs)).square().sum().backward()
         found.append([out, *(x.grad for x in (*inputs, *method.parameters()))])
         for x in (*inputs, *method.parameters()):
@@ -282,7 +293,7 @@ def test_one_graph_serves_every_length_and_temperature_and_counts_its_pairs(kind
     for step, length in enumerate([70, 90, 133]):
         method.temperature, inputs, found = 1 + step / 2, draw(length), []
         for function in (attend, compiled):
-            torch.manual_seed(step)
+            start_noise(step, like_a_graph=function is attend)
             with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
                 out, work = function(*inputs)
             found.append([out, sum(map(int, work)), torch.autograd.grad(out.square().sum(), list(method.parameters()))])

@@ -112,7 +112,8 @@ class _Pairs(torch.autograd.Function):
         ctx.save_for_backward(x)
         rotations, x = _ring(x).unfold(-1, size := x.shape[-1], 1), x.unsqueeze(-2)
         # Left to itself, the product would take the layout of the overlapping view.
-        pairs = torch.mul(rotations, x * 2**0.5, out=x.new_empty(rotations.shape))
+        room = None if torch.compiler.is_compiling() else x.new_empty(rotations.shape)
+        pairs = torch.mul(rotations, x * 2**0.5, out=room)
         pairs[..., :: (size + 1) // 2, :] = rotations[..., :: (size + 1) // 2, :] * x
         return pairs
 

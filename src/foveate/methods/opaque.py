@@ -19,7 +19,7 @@ from foveate.patterns.flat import flatten, unflatten
 from foveate.planning import Packing
 
 _KINDS: dict[str, type["Opaque"]] = {}
-_WORK: WeakKeyDictionary[torch.UntypedStorage, list[SupportsInt]] = WeakKeyDictionary()  # by a call's random state
+_WORK: WeakKeyDictionary[torch.UntypedStorage, list[SupportsInt]] = WeakKeyDictionary()  # by a call's receipt
 
 
 class Opaque(Method):
@@ -38,21 +38,22 @@ class Opaque(Method):
         settings = tuple([getattr(self, name) for name in self.settings])
         words, numbers, tensors, _ = flatten((call[:3], tuple(call.packing), call.scoring.tensors(), settings))
         description = " ".join([type(self).__name__, *words])
-        out, lse, state = torch.ops.foveate.method(
-            tensors, description, numbers, call.needs_lse, *call.scoring.numbers()
-        )
+        # The graph draws the seed, since not every compiler replays an operator's own random numbers in a checkpoint.
+        seed = torch.randint(2**62, (), device="cpu") if self.training and "training" in self.settings else None
+        arguments = seed, tensors, description, numbers, call.needs_lse, *call.scoring.numbers()
+        out, lse, receipt = torch.ops.foveate.method(*arguments)
         if call.work is not None:
-            call.work.append(_Pairs(state))
+            call.work.append(_Pairs(receipt))
         return out, lse if call.needs_lse else None
 
 
 class _Pairs(NamedTuple):
     """Counted only when somebody asks, since that waits for the device."""
 
-    state: Tensor
+    receipt: Tensor
 
     def __int__(self) -> int:
-        return sum(map(int, _WORK[self.state.untyped_storage()]))
+        return sum(map(int, _WORK[self.receipt.untyped_storage()]))
 
 
 def _run(
@@ -65,24 +66,13 @@ def _run(
     return method.eagerly(Call(q, k, v, Packing(*packing), Scoring.of(rest, scoring), Full(), needs_lse, work))
 
 
-def _random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-
 @contextmanager
-def _as_before(state: Tensor, device: torch.device) -> Iterator[None]:
-    """With the forward pass's random numbers, and with autograd, which is shut off inside an operator."""
-    keys, allow = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with (
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-        allow(keys.AutogradFunctionality, False),
-        allow(keys.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
-        if device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
+def _seeded(seed: Tensor | None, device: torch.device) -> Iterator[None]:
+    is_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if is_cpu else [device], enabled=seed is not None, device_type=device.type):
+        if seed is not None:
+            state = torch.Generator(device).manual_seed(int(seed)).get_state()
+            torch.set_rng_state(state) if is_cpu else torch.get_device_module(device).set_rng_state(state, device)
         yield
 
 
@@ -90,58 +80,57 @@ def _results_like(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> tuple[Ten
     return empty_like(q, v.shape[3], q.dtype), q.new_zeros(q.shape[:3], dtype=wide(q.dtype))
 
 
-def _fake_forward(tensors: list[Tensor], *call: Any) -> tuple[Tensor, ...]:
-    state = torch.empty(_random_state(tensors[0].device).shape, dtype=torch.uint8, device="cpu")
-    return *_results_like(*tensors), state
+def _fake_forward(seed: Tensor | None, tensors: list[Tensor], *call: Any) -> tuple[Tensor, ...]:
+    return *_results_like(*tensors), torch.zeros(1, dtype=torch.uint8, device="cpu")
 
 
 def _fake_backward(
-    d_out: Tensor, d_lse: Tensor, state: Tensor, wanted: list[bool], tensors: list[Tensor], *call: Any
+    d_out: Tensor, d_lse: Tensor, wanted: list[bool], seed: Tensor | None, tensors: list[Tensor], *call: Any
 ) -> list[Tensor]:
     return [torch.empty_like(x) for x, is_wanted in zip(tensors, wanted) if is_wanted]
 
 
-@torch.no_grad()
-def _forward(tensors: list[Tensor], *call: Any) -> tuple[Tensor, ...]:
-    state = _random_state(tensors[0].device)
-    results = _run(_WORK.setdefault(state.untyped_storage(), []), tensors, *call)
-    return *(like if x is None else like.copy_(x) for x, like in zip(results, _results_like(*tensors))), state
+def _forward(seed: Tensor | None, tensors: list[Tensor], *call: Any) -> tuple[Tensor, ...]:
+    *likes, receipt = _fake_forward(seed, tensors)
+    with torch.no_grad(), _seeded(seed, tensors[0].device):
+        results = _run(_WORK.setdefault(receipt.untyped_storage(), []), tensors, *call)
+    return *(like if x is None else like.copy_(x) for x, like in zip(results, likes)), receipt
 
 
 def _backward(
-    d_out: Tensor, d_lse: Tensor, state: Tensor, wanted: list[bool], tensors: list[Tensor], *call: Any
+    d_out: Tensor, d_lse: Tensor, wanted: list[bool], seed: Tensor | None, tensors: list[Tensor], *call: Any
 ) -> list[Tensor]:
-    with _as_before(state, d_out.device):
+    # Inside an operator, autograd is shut off.
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
         leaves = [x.detach().requires_grad_(is_wanted) for x, is_wanted in zip(tensors, wanted)]
-        pairs = [(x, d_x) for x, d_x in zip(_run(None, leaves, *call), (d_out, d_lse)) if x is not None and x.grad_fn]
+        with _seeded(seed, d_out.device):
+            results = _run(None, leaves, *call)
+        pairs = [(x, d_x) for x, d_x in zip(results, (d_out, d_lse)) if x is not None and x.requires_grad]
         torch.autograd.backward([x for x, _ in pairs], [d_x for _, d_x in pairs])
-    gradients = zip(_fake_backward(d_out, d_lse, state, wanted, tensors), (x.grad for x in leaves if x.requires_grad))
+    gradients = zip(_fake_backward(d_out, d_lse, wanted, seed, tensors), (x.grad for x in leaves if x.requires_grad))
     return [like.zero_() if x is None else like.copy_(x) for like, x in gradients]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(output[2], *inputs[0])
-    ctx.wanted, ctx.rest = [x.requires_grad for x in inputs[0]], inputs[1:]
+    ctx.save_for_backward(inputs[0], *inputs[1])
+    ctx.wanted, ctx.rest = [x.requires_grad for x in inputs[1]], inputs[2:]
 
 
 def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
-    state, *tensors = ctx.saved_tensors
-    found = iter(torch.ops.foveate.method_backward(d_out, d_lse, state, ctx.wanted, tensors, *ctx.rest))
-    return [next(found) if is_wanted else None for is_wanted in ctx.wanted], *[None] * len(ctx.rest)
+    seed, *tensors = ctx.saved_tensors
+    found = iter(torch.ops.foveate.method_backward(d_out, d_lse, ctx.wanted, seed, tensors, *ctx.rest))
+    return None, [next(found) if is_wanted else None for is_wanted in ctx.wanted], *[None] * len(ctx.rest)
 
 
 _CALL = (
-    "Tensor[] tensors, str words, SymInt[] numbers, bool needs_lse, "
+    "Tensor? seed, Tensor[] tensors, str words, SymInt[] numbers, bool needs_lse, "
     "float scale, float? softcap, float dropout_p, bool is_additive"
 )
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
+torch.library.define("foveate::method", f"({_CALL}) -> (Tensor, Tensor, Tensor)", tags=_TAGS)
 torch.library.define(
-    "foveate::method", f"({_CALL}) -> (Tensor, Tensor, Tensor)", tags=(*_TAGS, torch.Tag.nondeterministic_seeded)
-)
-torch.library.define(
-    "foveate::method_backward",
-    f"(Tensor d_out, Tensor d_lse, Tensor state, bool[] wanted, {_CALL}) -> Tensor[]",
-    tags=_TAGS,
+    "foveate::method_backward", f"(Tensor d_out, Tensor d_lse, bool[] wanted, {_CALL}) -> Tensor[]", tags=_TAGS
 )
 torch.library.impl("foveate::method", "default", _forward)
 torch.library.impl("foveate::method_backward", "default", _backward)

@@ -61,31 +61,12 @@ class Routing(Bucketed):
 
     @torch.no_grad()
     def _learn(self, call: Call) -> tuple[Tensor, Tensor]:
-        """Assign the tokens, and then update. A checkpoint's recomputation repeats the first step alone."""
-        ticket = torch.randint(2**62, (), device="cpu")
-        centroids, is_new = torch.ops.foveate.centroids(self.centroids, self._history.name, ticket)
-        queries, keys = (closest(x, centroids.to(x.device)[None], len(centroids)) for x in (call.q, call.k))
-        if not torch.compiler.is_compiling() and _is_recomputing():
-            return queries, keys
-        real_queries = None if call.packing.key_mask is None else call.numbering().real_queries
-        with without_autocast(call.q):
-            sums = self._sums(call.q, queries, real_queries) + self._sums(call.k, keys, call.packing.key_mask)
-            sizes = sums.norm(dim=1, keepdim=True)
-            targets = normalize(sums.where(sizes > 0, sums.index_select(0, sizes.argmax(0))))
-            moved = normalize(self.centroids.to(targets).lerp(targets, 1 - self.decay))
-        self.centroids.copy_(moved.to(centroids).where(is_new & (sizes.amax() > 0).to(is_new), self.centroids))
+        real_keys, ticket = call.packing.key_mask, torch.randint(2**62, (), device="cpu")
+        real_queries = None if real_keys is None else call.numbering().real_queries
+        arguments = call.q, call.k, real_queries, real_keys, self.centroids, self.decay, self._history.name, ticket
+        queries, keys, moved = torch.ops.foveate.route(*arguments)
+        self.centroids.copy_(moved)
         return queries, keys
-
-    def _sums(self, x: Tensor, buckets: Tensor, real: Tensor | None) -> Tensor:
-        """Of each cluster's unit vectors. A product needs no atomics, so a GPU gives the same sums on every run."""
-        dtype, clusters = wide(x.dtype), torch.arange(len(self.centroids), device=x.device)[:, None]
-        buckets = buckets[0] if real is None else buckets[0].where(real[:, None], -1)
-        sums = x.new_zeros(self.centroids.shape, dtype=dtype)
-        for piece, own in zip(pieces(x, max(sums.shape)), pieces(buckets, max(sums.shape))):
-            # Padding may hold NaN, and so may a step whose activations overflowed.
-            units = normalize(piece.to(dtype), dim=3).nan_to_num_(0)
-            sums += ((own[:, :, None] == clusters).to(dtype) @ units).sum((0, 1))
-        return sums
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The centroids follow a model to its device, but not to half precision, which would round updates away."""
@@ -127,23 +108,49 @@ class _History:
         return next(reversed(self.centroids.values()))
 
 
-def _is_recomputing() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def _centroids(latest: Tensor, name: Tensor, ticket: Tensor) -> tuple[Tensor, Tensor]:
-    """Those that this call must use, and whether it is a new one."""
-    history, is_new = _HISTORIES[int(name)], not _is_recomputing()
+def _route(
+    q: Tensor, k: Tensor, real_queries: Tensor | None, real_keys: Tensor | None, latest: Tensor, decay: float,
+    name: Tensor, ticket: Tensor,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The tokens' buckets, and the centroids after them. A checkpoint's recomputation repeats the first step alone."""
+    history, is_new = _HISTORIES[int(name)], torch._C._current_graph_task_id() == -1
     if is_new:
         history.remember(int(ticket), latest.clone())
-    return (latest if is_new else history.recall(int(ticket))).clone(), latest.new_full((), is_new, dtype=torch.bool)
+    directions = (latest if is_new else history.recall(int(ticket))).to(q.device)[None]
+    queries, keys = (closest(x, directions, len(latest)).contiguous().view(1, *x.shape[:3]) for x in (q, k))
+    if not is_new:
+        return queries, keys, latest.clone()
+    with without_autocast(q):
+        sums = _sums(q, queries, real_queries, len(latest)) + _sums(k, keys, real_keys, len(latest))
+        sizes = sums.norm(dim=1, keepdim=True)
+        targets = normalize(sums.where(sizes > 0, sums.index_select(0, sizes.argmax(0))))
+        moved = normalize((before := latest.to(targets)).lerp(targets, 1 - decay))
+    return queries, keys, torch.empty_like(latest).copy_(moved.where(sizes.amax() > 0, before))
+
+
+def _fake_route(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return *(x.new_empty(1, *x.shape[:3], dtype=torch.short) for x in (q, k)), torch.empty_like(others[2])
+
+
+def _sums(x: Tensor, buckets: Tensor, real: Tensor | None, count: int) -> Tensor:
+    """Of each cluster's unit vectors. A product needs no atomics, so a GPU gives the same sums on every run."""
+    dtype, clusters = wide(x.dtype), torch.arange(count, device=x.device)[:, None]
+    buckets = buckets[0] if real is None else buckets[0].where(real[:, None], -1)
+    sums = x.new_zeros(count, x.shape[3], dtype=dtype)
+    for piece, own in zip(pieces(x, max(sums.shape)), pieces(buckets, max(sums.shape))):
+        # Padding may hold NaN, and so may a step whose activations overflowed.
+        units = normalize(piece.to(dtype), dim=3).nan_to_num_(0)
+        sums += ((own[:, :, None] == clusters).to(dtype) @ units).sum((0, 1))
+    return sums
 
 
 _HISTORIES: WeakValueDictionary[int, _History] = WeakValueDictionary()
 # An operator, since a graph alone could not tell its recomputation from a new call.
-_NAME = "foveate::centroids"
 torch.library.define(
-    _NAME, "(Tensor latest, Tensor name, Tensor ticket) -> (Tensor, Tensor)", tags=torch.Tag.cudagraph_unsafe
+    "foveate::route",
+    "(Tensor q, Tensor k, Tensor? real_queries, Tensor? real_keys, Tensor latest, float decay, Tensor name, "
+    "Tensor ticket) -> (Tensor, Tensor, Tensor)",
+    tags=torch.Tag.cudagraph_unsafe,
 )
-torch.library.impl(_NAME, "default", _centroids)
-torch.library.register_fake(_NAME, lambda x, name, ticket: (torch.empty_like(x), x.new_empty((), dtype=torch.bool)))
+torch.library.impl("foveate::route", "default", _route)
+torch.library.register_fake("foveate::route", _fake_route)
