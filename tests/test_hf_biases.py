@@ -11,13 +11,19 @@ from hf_models import LargestTensor, assert_same, assert_same_gradients, build, 
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache, StaticCache
 
 import foveate as fv
-from foveate.hf.buckets import FEW_QUERIES
+from foveate.hf import buckets
 
-REACH, LONG = 12, FEW_QUERIES + 10
+REACH, LONG = 12, buckets.FEW_QUERIES + 10
 SIZES = {
     "vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0,
     "relative_attention_num_buckets": 8, "relative_attention_max_distance": REACH, "decoder_start_token_id": 0,
 }  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def early_tables(monkeypatch):
+    """The CPU then takes a table as soon as a GPU does."""
+    monkeypatch.setattr(buckets, "FEW_PAIRS", 0)
 
 
 def build_t5(family="t5", implementation="eager"):

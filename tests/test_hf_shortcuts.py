@@ -32,7 +32,7 @@ def decoded(model, ids, mask, sizes):
 def test_steps_equal_the_engines_and_plan_nothing(family, lengths, method, monkeypatch):
     model, ids, mask = fv.hf.apply(build(family), method), tokens(len(lengths), 30), padding("left", lengths)
     with monkeypatch.context() as patch:
-        patch.setattr(shortcuts, "shortcut_for", lambda *arguments: None)
+        patch.setattr(shortcuts, "attend", lambda *arguments: None)
         expected = model(ids, attention_mask=mask).logits[mask.bool()]
     plan, planned = passes.plan, []
     monkeypatch.setattr(passes, "plan", lambda q, *rest: planned.append(q.shape[2]) or plan(q, *rest))
@@ -58,6 +58,31 @@ def test_a_frozen_first_layer_leaves_the_gradients_right(checkpointing):
         if checkpointing is not None:
             model.gradient_checkpointing_enable({"use_reentrant": checkpointing})
     assert_same_gradients(*models, mask.bool(), input_ids=tokens(2, 9), attention_mask=mask, use_cache=False)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "bert", "modernbert"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_engine_serves_the_same_masks(family, side, monkeypatch):
+    """It gets only longer calls on the CPU."""
+    monkeypatch.setattr(shortcuts, "attend", lambda *arguments: None)
+    mask = padding(side, [20, 13])
+    assert_same_gradients(*pair(family), mask.bool(), input_ids=tokens(2, 20), attention_mask=mask)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_drop_the_same_pairs_under_a_learned_bias(reentrant):
+    sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    model = fv.hf.apply(transformers.T5EncoderModel(transformers.T5Config(dropout_rate=0.3, **sizes))).train()
+    ids, mask, gradients = tokens(2, 9), padding("right", [9, 5]), []
+    table = model.encoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight
+    for _ in range(2):
+        torch.manual_seed(1)
+        model(ids, attention_mask=mask).last_hidden_state[..., 0].sum().backward()
+        gradients.append(table.grad)
+        model.zero_grad()
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert gradients[0].any()
+    assert_same(*gradients)
 
 
 def paligemma(implementation):

@@ -67,7 +67,8 @@ def attend(call: Call, step: Step, pattern: Pattern, pool: Pages) -> Tensor | No
         return None
     if call.work is not None:
         call.work.append(shape[0] * q.shape[1] * keys.width)
-    return fused.attend(q, keys.updated(pool.keys, k), keys.updated(pool.values, v), keys.mask, None, scoring.scale)[0]
+    rows, k, v = q.view(*shape[:2], -1, shape[3]), keys.updated(pool.keys, k), keys.updated(pool.values, v)
+    return fused.attend(rows, k, v, keys.mask, None, scoring.scale)[0].reshape(q.shape)
 
 
 def _keys_of(step: Step, pattern: Pattern, held: Tensor) -> Viewed | Gathered | None:

@@ -43,16 +43,19 @@ def serves(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, 
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring) -> Tensor:
-    (batch, heads, q_len, size), scale = q.shape, scoring.scale
-    mask = None if scoring.bias is None else scoring.bias.values.detach()
-    if q_len == 1 and q.is_cpu and (mask is None or mask.shape[1] == 1):
+    """With dropout, or a bias that needs its gradient, SDPA takes quadratic memory."""
+    (batch, heads, q_len, size), scale, dropout = q.shape, scoring.scale, scoring.dropout_p
+    mask = None if scoring.bias is None else scoring.bias.values
+    if mask is not None and mask.requires_grad and not torch.is_grad_enabled():
+        mask = mask.detach()
+    if q_len == 1 and heads != k.shape[1] and q.is_cpu and (mask is None or mask.shape[1] == 1):
         # A group's heads share one read of the keys.
         rows = q.reshape(batch, k.shape[1], -1, size)
-        return scaled_dot_product_attention(rows, k, v, mask, scale=scale).reshape(q.shape)
+        return scaled_dot_product_attention(rows, k, v, mask, dropout, scale=scale).reshape(q.shape)
     # Under `torch.compile` a comparison of sizes is symbolic, and SDPA wants a plain bool.
     is_causal = True if type(pattern) is Causal and q_len > 1 else False  # noqa: SIM210
     is_grouped = True if heads != k.shape[1] else False  # noqa: SIM210
-    return scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=is_grouped)
+    return scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped)
 
 
 def _takes_as_mask(bias: Tensor, q: Tensor, kv_len: int) -> bool:

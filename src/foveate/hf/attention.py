@@ -23,7 +23,7 @@ from foveate.methods.base import Call, Method, outside_graphs, run
 from foveate.patterns import Causal, Full, Pattern, Rule
 from foveate.planning import Packing
 
-_CAUSAL, _UNTRIED = Causal(), (object(), None)
+_CAUSAL = Causal()
 # Models hand all of their keyword arguments down, and most have nothing to do with attention. These would change it.
 _REFUSED = frozenset({"head_mask", "indices", "block_indices", "sinks"})
 
@@ -46,32 +46,32 @@ def attend(
     if isinstance(key, Handle):
         serve = outside_graphs(_attend_to_cache, "a paged cache works out its steps on the host")
         return serve(module, query, key, attention_mask, position_bias, (scaling, softcap, s_aux, dropout), arguments)
-    method, form = method_of(module), None
-    if softcap is None and s_aux is None and not dropout and not torch.compiler.is_compiling():
-        form = shortcuts.form_of(query, key, value, id(method), scaling, id(arguments.get("cu_seq_lens_q")))
-        if isinstance(attention_mask, ModelMask):
-            bias, shortcut = attention_mask.shortcuts.get(form, _UNTRIED)
-            if bias is position_bias:
-                if shortcut and (out := shortcut.attend(module, query, key, value)) is not None:
-                    return out.transpose(1, 2).contiguous(), None
-                form = None
+    method, is_batched = method_of(module), arguments.get("read_index") is not None
+    given = buckets.received(module, position_bias)
+    is_plain = (
+        softcap is None and s_aux is None and 0 <= dropout < 1 and not (is_batched or torch.compiler.is_compiling())
+    )
+    if is_plain and isinstance(method, Pattern) and not isinstance(given, RelativeBias):
+        scoring = Scoring(query.shape[3] ** -0.5 if scaling is None else scaling, None, dropout)
+        out = shortcuts.attend(
+            module, query, key, value, _own(module, attention_mask), method, scoring, given, arguments
+        )
+        if out is not None:
+            return out.transpose(1, 2).contiguous(), None
     q, k, v = checked_inputs(query, key, value)
     scoring = checked_scoring(q, scaling, softcap, s_aux, dropout)
-    if arguments.get("read_index") is not None:
+    if is_batched:
         return batching.attend(module, q, k, v, scoring, position_bias, arguments), None
-    mask, out = _mask(module, attention_mask, q, k, arguments), None
+    mask = _mask(module, attention_mask, q, k, arguments)
     if mask.spare:
         k, v = k[:, :, : -mask.spare], v[:, :, : -mask.spare]
-    if (bias := _bias(buckets.received(module, position_bias), mask, q, k)) is not None:
+    bias = _bias(given, mask, q, k)
+    if bias is not None:
         scoring = scoring._replace(bias=bias)
     if isinstance(method, Method) and not mask.is_local:
-        return _run_method(module, q, k, v, mask, method, scoring, arguments).transpose(1, 2).contiguous(), None
-    pattern = method if isinstance(method, Pattern) else Full()
-    if form is not None:
-        shortcut = shortcuts.shortcut_for(q, k, v, mask, layout_for(mask, pattern, q, k, arguments), scoring)
-        mask.shortcuts[form] = position_bias, shortcut
-        out = shortcut.attend(module, q, k, v) if shortcut else None
-    if out is None:
+        out = _run_method(module, q, k, v, mask, method, scoring, arguments)
+    else:
+        pattern = method if isinstance(method, Pattern) else Full()
         # A rule made within a graph holds that graph's tensors, which the planner cannot reach.
         runner = _run_outside_graph if torch.compiler.is_compiling() and _makes_rule(mask, pattern) else _run_pattern
         out = runner(module, q, k, v, mask, pattern, scoring, arguments)
@@ -101,12 +101,16 @@ def spelled_out(
     return pattern, Call(q, k, v, packing, scoring, Full()), mask.causal
 
 
+def _own(module: nn.Module, given: ModelMask | Tensor | None) -> ModelMask | Tensor | None:
+    if "foveate_two_way" in module.__dict__ and isinstance(given, ModelMask):
+        given.drop_causality()
+    return given
+
+
 def _mask(
     module: nn.Module, given: ModelMask | Tensor | None, q: Tensor, k: Tensor, arguments: dict[str, Any]
 ) -> ModelMask:
-    if isinstance(given, ModelMask):
-        if vars(module).get("foveate_two_way"):
-            given.drop_causality()
+    if isinstance(given := _own(module, given), ModelMask):
         return given
     causal = getattr(module, "is_causal", True) if arguments.get("is_causal") is None else arguments["is_causal"]
     return from_argument(given, q, k, causal, arguments.get("sliding_window"))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from foveate.biases import RelativeBias
-from foveate.hf.masks import ModelMask
+from foveate.hf.masks import FEW_PAIRS, ModelMask
 
 # Their stacks never look into the bias.
 _LAYERS = frozenset({"T5Attention", "MT5Attention"})
@@ -42,7 +42,8 @@ def _supply_table(layer: Any, args: tuple[Any, ...], named: dict[str, Any]) -> t
     if not layer.has_relative_attention_bias:
         # Cross-attention would make a dense tensor of zeros.
         return args, named | {"position_bias": args[0].new_empty(0, 0)}
-    if named["mask"].q_len <= FEW_QUERIES:
+    q_len, kv_len = named["mask"].shape[2:]
+    if q_len <= FEW_QUERIES or (args[0].is_cpu and q_len * kv_len <= FEW_PAIRS):
         return None
     # All farther keys share the last bucket, so the table is the bias of one query with this many on each side.
     reach = layer.relative_attention_max_distance

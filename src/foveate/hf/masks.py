@@ -13,6 +13,7 @@ from foveate.hf.probing import Probe, shifted
 from foveate.patterns import Causal, Full, Mask, Pattern, Rule, Window
 
 HIDDEN = -9000  # an additive mask hides a pair with anything below this: some use -10,000, which bfloat16 rounds
+FEW_PAIRS = 256 * 256  # of one head. Up to here a CPU is faster with a dense mask or bias than with tiles.
 _NOT_A_TENSOR = "this model cannot run on foveate: it works on its attention mask outside AttentionInterface"
 
 
@@ -38,7 +39,6 @@ class ModelMask:
     local_size: int | None = None  # of those, if the model has told
     is_plain: bool = True  # it is known to have no window, chunks or overlay
     layouts: dict[Any, Any] = field(default_factory=dict)  # what the layers have worked out from this mask
-    shortcuts: dict[Any, Any] = field(default_factory=dict)  # the same, for each form of call, with its position bias
 
     # transformers hands a mask with four axes on as it is.
     ndim: ClassVar[int] = 4
@@ -51,6 +51,12 @@ class ModelMask:
     def is_partial(self) -> bool:
         """Whether the queries are other than the keys: there is a cache, or this is cross-attention."""
         return self.q_len != self.kv_len or self.first_query is not None or self.dropped is not None
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether `causal` tells all that it hides."""
+        has_tensors = self.key_mask is not None or self.key_ranges is not None
+        return not has_tensors and type(self.pattern) is (Causal if self.causal else Full)
 
     def has_overlay(self) -> bool:
         """Whether it takes more than padding, causality and packed documents to describe it."""
@@ -85,7 +91,7 @@ class ModelMask:
         """BEiT hands its relative bias to its layers within the mask."""
         if not (isinstance(bias, Tensor) and bias.ndim == 4 and bias.is_floating_point()) or self.causal:
             raise TypeError(_NOT_A_TENSOR)
-        return replace(self, bias=bias if self.bias is None else self.bias + bias, shortcuts={})
+        return replace(self, bias=bias if self.bias is None else self.bias + bias)
 
     __radd__ = __add__
 
@@ -202,12 +208,16 @@ def _split(mask: Tensor) -> tuple[Pattern, Tensor | None]:
     if not mask.is_floating_point():
         raise ValueError(f"a 4-D attention mask must hold bools, or floats to add to the scores, not {mask.dtype}")
     # One entry or one row tells most biases from a mask, and saves reading the rest.
-    if not (mask.requires_grad or is_tracing(mask)) and mask.numel():
-        first = mask.as_strided((), ()).item()
-        if (first == 0 or first < HIDDEN) and _only_hides(mask[:1, :, -1:]) and _only_hides(mask):
-            return Mask(mask == 0), None
+    may_only_hide = not (mask.requires_grad or is_tracing(mask) or starts_with_bias(mask))
+    if may_only_hide and _only_hides(mask[:1, :, -1:]) and _only_hides(mask):
+        return Mask(mask == 0), None
     # A bias with a plane for each head, such as Swin's, would take longer to plan than to add.
     return Mask(mask >= HIDDEN) if mask.shape[1] == 1 else Full(), mask
+
+
+def starts_with_bias(mask: Tensor) -> bool:
+    first = mask.as_strided((), ()).item() if type(mask) is Tensor and mask.numel() and not mask.is_meta else 0
+    return first != 0 and first >= HIDDEN
 
 
 def _only_hides(mask: Tensor) -> bool:
