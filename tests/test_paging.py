@@ -19,6 +19,7 @@ def limits(monkeypatch):
     def limit(least, piece, threads):
         monkeypatch.setattr(paging, "LEAST", least)
         monkeypatch.setattr(paging, "PIECE", piece // threads)
+        monkeypatch.setattr(paging, "INT8_PIECE", piece // threads)
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
 
     return limit

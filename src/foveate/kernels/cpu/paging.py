@@ -14,6 +14,7 @@ from foveate.kernels.tensors import wide
 # In bytes of keys and values as they are multiplied.
 LEAST = 2**20  # to copy so many costs about as much as one more read
 PIECE = 2**21  # for each thread: a copy that is still in the cache when it is read
+INT8_PIECE = 2**22  # each takes more calls
 DEVICE_PIECE = 2**26  # elsewhere, launches cost more than misses
 
 
@@ -23,12 +24,14 @@ def read(pool: Pages, pages: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
     def take(x: Tensor, per: int, scratch: Scratch) -> Tensor:
         return x.index_select(1, pages.flatten()).view(len(x), len(pages), -1, x.shape[-1]).transpose(0, 1)
 
-    k, v = _keys_and_values(pool, take, dtype if pool.token_scales is None else wide(dtype), Scratch())
+    k, v, scales = _keys_and_values(pool, take, dtype if pool.token_scales is None else wide(dtype), Scratch())
+    if scales is not None:
+        k, v = k.mul_(scales[..., :1]), v.mul_(scales[..., 1:])
     return k.to(dtype), v.to(dtype)
 
 
 def decode(q: Tensor, pool: Pages, visits: Visits, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    (batch, heads, q_len, size), is_fused = q.shape, fused.serves(q, pool.values, scoring)
+    (batch, heads, q_len, size), is_fused = q.shape, pool.token_scales is None and fused.serves(q, pool.values, scoring)
     form = pool.keys.shape, pool.values.shape[3], pool.keys.dtype, heads * q_len, q.dtype
     limits = _limits(*form, is_fused, torch.get_num_threads() if q.is_cpu else 0)
     if (found := visits.derived.get(limits)) is None:
@@ -58,7 +61,7 @@ def _limits(
     dtype = dtype if is_fused and stored == dtype and fused.has_matrix_unit(dtype) else wide(dtype)
     slot, rows = kv_heads * (size + value_size) * dtype.itemsize, rows // kv_heads
     # Every piece leaves a result, and those should be small beside the pieces.
-    piece = max((PIECE * threads or DEVICE_PIECE) // slot, 16 * rows, unit)
+    piece = max(((INT8_PIECE if stored == torch.int8 else PIECE) * threads or DEVICE_PIECE) // slot, 16 * rows, unit)
     most = piece if stored != dtype else pages * PAGE if is_fused else 16 * piece
     return Limits(kv_heads, rows, pages * PAGE, dtype, unit, LEAST // slot, piece, most, threads * is_fused)
 
@@ -86,31 +89,36 @@ def _attend(
     q: Tensor, read: View | Gather, mask: Tensor | None, pool: Pages, scoring: Scoring, is_fused: bool, scratch: Scratch
 ) -> tuple[Tensor, Tensor]:
     """A row with no key may give anything."""
-    k, v = _keys_and_values(pool, read.take, q.dtype, scratch)
+    k, v, scales = _keys_and_values(pool, read.take, q.dtype, scratch)
     if is_fused:
         return fused.attend(q, k, v, mask, None, scoring.scale)
-    scores = capped(q * scoring.scale @ k.mT, scoring.softcap)
+    scores = q * scoring.scale @ k.mT
+    # There are far fewer scores and weights to scale than features.
+    scores = capped(scores if scales is None else scores.mul_(scales[:, :, None, :, 0]), scoring.softcap)
     if mask is not None:
         scores += mask
     weights = scores.softmax(3)
     if scoring.bias is not None:
         torch.threshold_(weights, torch.finfo(q.dtype).tiny * 2**26, 0)  # products would crawl on subnormal weights
-    return weights @ v, scores.amax(3) - weights.amax(3).log_()
+    lse = scores.amax(3) - weights.amax(3).log_()
+    return (weights if scales is None else weights.mul_(scales[:, :, None, :, 1])) @ v, lse
 
 
 def _keys_and_values(
     pool: Pages, take: Callable[[Tensor, int, Scratch], Tensor], dtype: torch.dtype, scratch: Scratch
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """In int8, still to be multiplied by the tokens' scales, which come third."""
+
     def taken(x: Tensor, per: int = 1) -> Tensor:
         found = take(x, per, scratch)
         return found if x.dtype == dtype else scratch.of(x, found.shape, dtype).copy_(found)
 
     k, v = taken(pool.keys), taken(pool.values)
-    if pool.channel_scales is not None and pool.token_scales is not None:
-        channels, tokens = taken(pool.channel_scales, PAGE), taken(pool.token_scales)
-        k.mul_(tokens[..., :1]).unflatten(2, (channels.shape[2], -1)).mul_(channels.unsqueeze(3))
-        v.mul_(tokens[..., 1:])
-    return k, v
+    if pool.channel_scales is None or pool.token_scales is None:
+        return k, v, None
+    channels = taken(pool.channel_scales, PAGE)
+    k.unflatten(2, (channels.shape[2], -1)).mul_(channels.unsqueeze(3))
+    return k, v, taken(pool.token_scales)
 
 
 def _merged(
