@@ -299,6 +299,12 @@ def test_only_functions_of_a_dtype_or_device_are_memoised_without_a_bound():
         assert function.cache_parameters()["maxsize"] or kinds <= {torch.dtype, torch.device, bool}, function
 
 
+def test_a_short_text_that_multiplies_out_without_end_is_refused():
+    text = " & ".join(f"(Sinks({size}) | Window({size}, 0, {size % 3 + 1}))" for size in range(60))
+    with pytest.raises(ValueError, match="1,024 parts"):
+        fv.attention(*draw(20, "cpu"), fv.parse(text))
+
+
 NAMES = st.sampled_from([*fv.patterns.__all__, *fv.methods.__all__, *fv.features.__all__])
 SIZES = st.sampled_from(["0", "1", "2", "4", "4", "7", "65", "2147483647", "9" * 19, "9" * 400])
 LITERALS = SIZES | st.sampled_from(["-1", "0.5", "1e999", "1e-320", "1j", "True", "None", "'relu'", "'fixed'", "..."])

@@ -14,6 +14,7 @@ from foveate.patterns.ranges import FAR, Ranges
 from foveate.patterns.tokens import Shape, Tokens
 
 PatternType = TypeVar("PatternType", bound="Pattern")
+MOST_LEAVES = 1024
 KINDS: dict[str, type["Pattern"]] = {}
 
 
@@ -260,6 +261,11 @@ class Intersection(Combination):
         terms = self.parts[0].by_lanes()
         for part in self.parts[1:]:
             terms = _unite([_meet(*term, *other) for other in part.by_lanes().items() for term in terms.items()])
+            # Multiplying out doubles the size with every union of strides.
+            if len(terms) > 1 and sum(len(term.leaves()) for term in terms.values()) > MOST_LEAVES:
+                raise ValueError(
+                    f"with its unions of strides and grids multiplied out, a pattern may have {MOST_LEAVES:,} parts"
+                )
         return terms
 
     def __repr__(self) -> str:
