@@ -33,8 +33,9 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
     # Tiles that reach the last key have a new width at each length.
     follows_length = (tiles[3] == tiles[2]) & (tiles[2] > 256) & coarse
     shapes = tiles[1] << 32 | _round_up(tiles[2], _grain(tiles[2], 4).where(follows_length, unit))
-    height, width = divmod(usual := int(shapes.median()), 2**32)
-    if 2 * (count := int((is_usual := shapes == usual).sum())) > max(len(shapes), 2):
+    voters = tiles[1] >= min(int(tiles[1].max()) // 2, LOWEST)  # not the few rows at the end of each sequence
+    height, width = divmod(usual := int(shapes[voters].median()), 2**32)
+    if 2 * (count := int((is_usual := shapes == usual).sum())) > max(int(voters.sum()), 2):
         numbers, tiles, area = tiles[0, is_usual], tiles[:, ~is_usual], max(height, LOWEST) * width
         # Tiles that follow each other can be a view. That is worth a step, if they are many.
         gaps = (numbers.diff() > 1).nonzero()[:, 0] + 1
@@ -51,10 +52,11 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
         # A large tile is worth code of its own.
         finest = _grain(2 * STEP_COST // (heights * heads), 0).clamp_(max=256)
         widths = _round_up(widths, _grain(widths, 2).minimum(finest))
+        widths = widths.where((heights >= LOWEST) | (room != exact), exact)
     _, shape, counts = (heights << 32 | widths).unique(return_inverse=True, return_counts=True)
     cost = heights.clamp(min=LOWEST) * widths * heads
     # Past the last key, a view would have to narrow to an odd width, which only the fused kernel takes.
-    is_slight = (cost < 2 * STEP_COST) | (heights < LOWEST) | (not coarse)
+    is_slight = (cost < 2 * STEP_COST) | (not coarse)
     is_alone = (room >= exact.where(is_slight, widths)) & ((cost >= STEP_COST) | (counts[shape] < RARE))
     # In order, so that a document's keys are still in the cache for its next tile.
     for number, height, width in torch.stack([numbers, heights, widths.minimum(room)], 1)[is_alone].tolist():

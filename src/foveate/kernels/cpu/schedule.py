@@ -113,7 +113,7 @@ class _Part:
         # Products take several operations, and new code for an odd shape.
         pairs = len(batch.numbers) * batch.height * batch.width * self.heads
         is_odd = batch.height % LANES or batch.width % LANES or len(batch.numbers).bit_count() > 1
-        is_remnant = batch.height < LANES or (batch.height < LOWEST and batch.is_view)
+        is_remnant = batch.height < LANES or (batch.height < LOWEST and (batch.is_view or batch.width % LANES > 0))
         is_slight = is_remnant or pairs < (2 * STEP_COST if is_odd else STEP_COST // 4)
         return batch.height >= self.style.fuse_from or (is_slight and self.style.fuse_from < math.inf)
 
