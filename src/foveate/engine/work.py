@@ -22,10 +22,11 @@ class Work(NamedTuple):
 
     @staticmethod
     def of(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, packing: Packing, scoring: Scoring) -> "Work":
-        if scoring.bias is None:
-            return Work((q.shape, k.shape, v.shape, None), q.dtype, q.device, pattern, packing, scoring)
-        shapes = q.shape, k.shape, v.shape, scoring.bias.values.shape
-        return Work(shapes, q.dtype, q.device, pattern, packing, scoring._replace(bias=None))
+        shapes = q.shape, k.shape, v.shape, None if scoring.bias is None else scoring.bias.values.shape
+        if scoring.bias is not None or torch.compiler.is_compiling():
+            # Built anew, since in PyTorch 2.11 a tuple from `_replace` cannot leave a graph.
+            packing, scoring = Packing(*packing), Scoring(*scoring._replace(bias=None))
+        return Work(shapes, q.dtype, q.device, pattern, packing, scoring)
 
     def __int__(self) -> int:
         """The pairs computed, hidden ones inside tiles included."""
