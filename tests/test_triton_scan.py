@@ -306,7 +306,12 @@ def test_methods_with_padding_and_documents(name):
 
     make, dtype = METHODS[name]
     packing = torch.rand(1, 50) < 0.8, torch.arange(50)[None] // 31
-    with mock.patch.object(backend, "backward", wraps=backend.backward) as backward:
+    with (
+        mock.patch.object(backend, "backward", wraps=backend.backward) as backward,
+        # As on a GPU, where no call is one tile and no document is a call of its own.
+        mock.patch("foveate.methods.mapped.is_free_to_read", return_value=False),
+        mock.patch("foveate.methods.unpacking.is_free_to_read", return_value=False),
+    ):
         check_method(make(), Case(fv.Full(), 1, 2, 1, 50, 50, *packing), dtype)
     assert backward.called
 
