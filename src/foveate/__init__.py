@@ -48,7 +48,7 @@ from foveate.patterns import (
 from foveate.policy import Policy
 from foveate.weights import attention_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LSH",
     "ALiBi",
