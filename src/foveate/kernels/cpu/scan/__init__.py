@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from foveate.kernels.cpu.memory import empty_like
 from foveate.kernels.cpu.scan.cutting import Span, groups, spans
 from foveate.kernels.cpu.scan.fading import Fading
 from foveate.kernels.cpu.scan.spoiling import spoiled_documents
 from foveate.kernels.scanning import LEAST_MASS, Scan
-from foveate.kernels.tensors import wide
+from foveate.kernels.tensors import empty_like, wide
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, scan: Scan) -> tuple[Tensor, Tensor, Tensor]:
