@@ -47,7 +47,7 @@ def _in_one_tile(
     times = partial(product, q_len % TILE == kv_len % TILE == 0 and onednn.is_faster())
     q, k, values = q.to(dtype).reshape(batch, kv_heads, heads // kv_heads * q_len, q.shape[3]), k.to(dtype), v.to(dtype)
     q, k = map(_MAPS[scan.features], (q, k))
-    ages = None if scan.gates is None else _ages(scan.gates)
+    ages = None if scan.gates is None else _ages(scan.gates, dtype)
 
     def by_row(x: Tensor) -> Tensor:
         return x.view(batch, kv_heads, heads // kv_heads, q_len, x.shape[3])
@@ -56,7 +56,7 @@ def _in_one_tile(
     weights = by_row(kernel.of_products(weights) if kernel else weights)
     left = None  # of the first state and of each key, for each query
     if ages is not None:
-        left = _left_of(ages[..., kv_len + 1 - q_len :] if scan.causal else ages[..., -1:], ages, dtype)[:, :, None]
+        left = _left_of(ages[..., kv_len + 1 - q_len :] if scan.causal else ages[..., -1:], ages)[:, :, None]
         weights = weights * left[..., 1:]
     if scan.real_keys is not None:
         weights = weights * scan.real_keys[:, None, None, None].to(dtype)
@@ -76,7 +76,7 @@ def _in_one_tile(
             values = values * scan.real_keys[:, None, :, None]
         if ages is not None:
             # A product with zero would let in the NaN of a later document's gradient.
-            of_first, of_keys = _left_of(ages[..., -1:], ages, dtype).mT.split([1, kv_len], 2)
+            of_first, of_keys = _left_of(ages[..., -1:], ages).mT.split([1, kv_len], 2)
             k, values = k.where(of_keys > 0, 0), values.where(of_keys > 0, 0) * of_keys
             first = None if first is None else first.where(of_first > 0, 0) * of_first
         last = times((kernel(k) if kernel else k).mT, values)
@@ -84,16 +84,16 @@ def _in_one_tile(
     return out.view(batch, heads, q_len, size), mass.view(batch, heads, q_len), last
 
 
-def _ages(gates: Tensor) -> Tensor:
-    """Running sums of a coarse part, which are exact, and of the rest. So a large gate swamps no later ones."""
+def _ages(gates: Tensor, dtype: torch.dtype) -> Tensor:
+    """Running sums in two parts, so that in their differences a large gate swamps no later ones."""
     gates = pad(gates, (1, 0)).clamp_(min=CLOSED).double()
     coarse = (gates * 2**20).round_().div_(2**20)
-    return torch.stack([coarse, gates - coarse]).cumsum(3).unsqueeze(3)
+    leading = (exact := coarse.cumsum(2)).to(dtype)
+    return torch.stack([leading, (exact - leading + (gates - coarse).cumsum(2)).to(dtype)]).unsqueeze(3)
 
 
-def _left_of(now: Tensor, then: Tensor, dtype: torch.dtype) -> Tensor:
-    logarithms = (now[0].mT - then[0]).add_(now[1].mT).sub_(then[1])
-    return without_subnormals(logarithms.to(dtype).clamp_(max=0)).exp2_()
+def _left_of(now: Tensor, then: Tensor) -> Tensor:
+    return without_subnormals((now[0].mT - then[0]).add_(now[1].mT).sub_(then[1]).clamp_(max=0)).exp2_()
 
 
 def _quotient(total: Tensor, mass: Tensor) -> Tensor:

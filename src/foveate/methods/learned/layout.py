@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from foveate.kernels.scoring import Bias
 from foveate.kernels.tensors import wide
 from foveate.methods.base import Call, Result, weights_shape
 from foveate.methods.learned import tiling
@@ -12,8 +13,10 @@ from foveate.methods.learned.choosing import Chooser, gates_of, gumbel_like
 from foveate.methods.learned.division import Division, largest
 from foveate.methods.learned.joining import attend_to_choice, with_gates
 from foveate.methods.learned.seating import Choice
-from foveate.patterns import Blocks
+from foveate.patterns import Blocks, Causal, Full
 from foveate.patterns.blocks import CausalBlocks
+
+SMALL = 128  # the length up to which training spells its choice out as a bias
 
 
 class LearnedBlocks(Chooser):
@@ -66,10 +69,22 @@ class LearnedBlocks(Chooser):
         _, heads, q_len, kv_len = call.shape
         may_fit = call.is_packed and kv_len > self.max_length
         self.check(heads, call.numbering().keys.length.amax() if may_fit else kv_len)
-        if self.training or not call.q.is_cpu or q_len != kv_len or call.packing.query_documents is not None:
-            return super().eagerly(call)
-        # A pattern's plan is kept, and where the layout is free to read it is found again.
-        return call.softmax(self._frozen(self._rows(kv_len), call.q.device, call.q.dtype))
+        is_aligned = call.q.is_cpu and q_len == kv_len and call.packing.query_documents is None
+        if is_aligned and not self.training:
+            # A pattern's plan is kept, and where the layout is free to read it is found again.
+            return call.softmax(self._frozen(self._rows(kv_len), call.q.device, call.q.dtype))
+        if is_aligned and not call.is_packed and kv_len <= SMALL:
+            scoring = call.scoring._replace(bias=Bias(self._sampled_bias(kv_len, call.q.dtype)))
+            return call._replace(scoring=scoring).softmax(Causal() if self.causal else Full())
+        return super().eagerly(call)
+
+    def _sampled_bias(self, length: int, dtype: torch.dtype) -> Tensor:
+        """`(1, heads, length, length)` on the CPU: the logarithm of each pair's gate, or -inf."""
+        numbers, gates = self._choose(0, rows := self._rows(length), torch.device("cpu"), dtype, trains=True)
+        assert gates is not None
+        own = torch.eye(rows, rows + 1, dtype=gates.dtype, device="cpu").log().expand(self.heads, -1, -1)
+        blocks = torch.arange(length, device="cpu") // self.block
+        return own.scatter(2, numbers, gates - gates.detach()).index_select(2, blocks).index_select(1, blocks)[None]
 
     def _rows(self, length: int) -> int:
         return min(-(-length // self.block), self.blocks)
