@@ -14,13 +14,12 @@ from foveate.kernels.calibration import setting
 from foveate.kernels.cpu import fused, onednn, picked, products
 from foveate.kernels.cpu.biases import TileBias, tile_bias
 from foveate.kernels.cpu.cutting import READ_COST
-from foveate.kernels.cpu.memory import empty_like
 from foveate.kernels.cpu.schedule import ONLY_SLIGHT, TALL, Schedule, Style
 from foveate.kernels.cpu.steps import Step
 from foveate.kernels.cpu.tiles import Lattice
 from foveate.kernels.cpu.whole import Whole
 from foveate.kernels.scoring import Scoring, hiding_level, share_of
-from foveate.kernels.tensors import wide
+from foveate.kernels.tensors import empty_like, wide
 from foveate.planning import PickedPass, Plan
 
 NEEDS_TRANSPOSED = False

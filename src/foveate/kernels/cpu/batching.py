@@ -42,7 +42,7 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
         for run in numbers.tensor_split(gaps if count * area * heads > 4 * STEP_COST * len(gaps) else gaps[:0]):
             left = run.tolist()
             while left:
-                count = len(left) if len(left) * area * heads < STEP_COST else how_many(area, pairs, len(left))
+                count = len(left) if len(left) * area * heads < STEP_COST else how_many(height, width, pairs, len(left))
                 yield Batch(left[:count], height, width)
                 del left[:count]
 
@@ -66,9 +66,11 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
         yield from _gathered([(-width, number) for _, width, number in alike], height, heads, pairs)
 
 
-def how_many(area: int, pairs: int, most: int) -> int:
-    """The power of two, up to `most`, that brings tiles of this `area` nearest to a step of `pairs`."""
-    return 1 << max(1, min(most, 4 * pairs // (3 * area))).bit_length() - 1
+def how_many(height: int, width: int, pairs: int, most: int) -> int:
+    """The power of two, up to `most`, that brings such tiles nearest to a step of `pairs`."""
+    # The queries and keys of a small tile take more of the cache than its scores.
+    fit = min(4 * pairs // (3 * max(height, LOWEST) * width), 3 * pairs // ((height + 64) * (width + 64)))
+    return 1 << max(1, min(most, fit)).bit_length() - 1
 
 
 def _gathered(tiles: list[tuple[int, int]], height: int, heads: int, pairs: int) -> Iterator[Batch]:
@@ -76,7 +78,7 @@ def _gathered(tiles: list[tuple[int, int]], height: int, heads: int, pairs: int)
     before, first, rows = [0, *itertools.accumulate(width for width, _ in tiles)], 0, max(height, LOWEST)
     while first < len(tiles):
         width = tiles[first][0]
-        count = how_many(rows * width, pairs, len(tiles) - first)
+        count = how_many(height, width, pairs, len(tiles) - first)
         while (count * width - before[first + count] + before[first]) * rows * heads > STEP_COST:
             count //= 2
         yield Batch(sorted(number for _, number in tiles[first : first + count]), height, width)

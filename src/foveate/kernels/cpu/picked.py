@@ -43,6 +43,6 @@ def _batches(widths: Tensor, pairs: int) -> Iterator[tuple[int, Tensor]]:
     kinds, counts = widths.unique_consecutive(return_counts=True)
     for width, tiles in zip(kinds.tolist(), order.split(counts.tolist())):
         while width and len(tiles):
-            count = how_many(TILE * width, pairs, len(tiles))
+            count = how_many(TILE, width, pairs, len(tiles))
             yield width, tiles[:count]
             tiles = tiles[count:]

@@ -99,8 +99,8 @@ class _Part:
                 rows, columns, masks = (self._view if batch.is_view else self._gather)(batch, span, fused)
                 if self.style.device.type != "cpu":
                     masks = masks.to(self.style.device)
-                area = len(batch.numbers) * max(batch.height, LOWEST) * (span.stop - span.start) * self.stacked
-                fit = how_many(area, self.style.pairs, 2 * self.heads)
+                pairs = self.style.pairs // (len(batch.numbers) * self.stacked)
+                fit = how_many(batch.height, span.stop - span.start, pairs, 2 * self.heads)
                 # The fused kernel holds nothing of a view's keys.
                 fit = self.heads if fused and batch.height < LANES and isinstance(columns, Lattice) else fit
                 rest = rows, columns, masks, self.merges or span.start > 0, fused
