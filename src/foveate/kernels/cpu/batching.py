@@ -69,7 +69,7 @@ def batches(heights: Tensor, widths: Tensor, room: Tensor, heads: int, pairs: in
 def how_many(height: int, width: int, pairs: int, most: int) -> int:
     """The power of two, up to `most`, that brings such tiles nearest to a step of `pairs`."""
     # The queries and keys of a small tile take more of the cache than its scores.
-    fit = min(4 * pairs // (3 * max(height, LOWEST) * width), 3 * pairs // ((height + 64) * (width + 64)))
+    fit = min(4 * pairs // (3 * max(height, LOWEST) * width), 11 * pairs // (4 * (height + 64) * (width + 64)))
     return 1 << max(1, min(most, fit)).bit_length() - 1
 
 
