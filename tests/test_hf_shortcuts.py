@@ -6,10 +6,13 @@ import pytest
 import torch
 import transformers
 from hf_models import GROUPED, assert_same, assert_same_gradients, build, padding, pair, tokens
+from torch.nn.functional import scaled_dot_product_attention
 
 import foveate as fv
 from foveate.engine import passes
 from foveate.hf import shortcuts
+from foveate.hf.attention import attend
+from foveate.hf.masks import describe
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -125,3 +128,17 @@ def test_beit_adds_its_bias_to_the_mask(bias, device):
     for mask in (None, padding("right", [17, 11]).to(device)):
         with torch.no_grad():
             assert_same(*(model.beit(images, attention_mask=mask).last_hidden_state for model in (switched, own)))
+
+
+@torch.no_grad()
+def test_a_new_method_never_finds_the_shortcut_of_one_that_has_gone():
+    layer, mask = torch.nn.Module(), describe(1, 1, 9, q_offset=8)
+    q, k, v = torch.randn(1, 2, 1, 8), torch.randn(1, 2, 9, 8), torch.randn(1, 2, 9, 8)
+    for _ in range(2):  # equal methods share a layout, which holds only the first
+        layer.foveate_method = fv.Window(1, 0)
+        attend(layer, q, k, v, mask)
+    gone = id(layer.foveate_method)
+    del layer.foveate_method
+    layer.foveate_method = max([fv.Window(4, 0) for _ in range(10_000)], key=lambda method: id(method) == gone)
+    out, _ = attend(layer, q, k, v, mask)
+    assert_same(out.transpose(1, 2), scaled_dot_product_attention(q, k[:, :, 4:], v[:, :, 4:]))

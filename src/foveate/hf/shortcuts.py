@@ -83,8 +83,9 @@ def attend(
         if form not in mask.layouts:
             inputs = checked_inputs(q, *(x[:, :, : kv_len - mask.spare] for x in (k, v)))
             layout = layout_for(mask, method, *inputs[:2], arguments)
-            mask.layouts[form] = _shortcut_for(*inputs, mask, layout, is_short, bias is not None)
-        found = mask.layouts[form]
+            # The entry holds the objects whose ids are in its key, so that no others can get those ids.
+            mask.layouts[form] = _shortcut_for(*inputs, mask, layout, is_short, bias is not None), method, packed
+        found = mask.layouts[form][0]
     else:
         return None
     return _run(found, layer, q, k, v, scoring, bias) if found and scoring.scale > 0 else None
