@@ -238,6 +238,23 @@ def test_a_fresh_router_ranks_by_the_mean_key():
     assert seen.view(8, 8).all(1).nonzero()[:, 0].tolist() == [*sorted(best.tolist()), 7]
 
 
+def test_a_layout_follows_a_new_density():
+    changed, fresh = (fv.LearnedBlocks(4, 64, 8, density, causal=True).eval() for density in (0.9, 0.2))
+    changed.density, inputs = 0.2, draw(64)
+    assert torch.equal(fv.attention(*inputs, changed), fv.attention(*inputs, fresh))
+
+
+def test_a_graph_does_not_run_a_subclass_in_place_of_its_namesake():
+    class Router(fv.Router):
+        def eagerly(self, call):
+            raise AssertionError("the subclass ran")
+
+    torch.compiler.reset()
+    method, inputs = make("router").eval(), draw(40)
+    compiled = torch.compile(lambda *x: fv.attention(*x, method), backend="eager", fullgraph=True)
+    assert_close(compiled(*inputs), fv.attention(*inputs, method))
+
+
 @pytest.mark.parametrize("temperature", [0.5, 2])
 def test_training_samples_from_the_softmax_at_its_temperature(temperature):
     method, k = fv.Router(1, 1, 1, causal=True), torch.tensor([0.0, 1, -1, 0]).view(1, 1, 4, 1)

@@ -24,9 +24,12 @@ _WORK: WeakKeyDictionary[torch.UntypedStorage, list[SupportsInt]] = WeakKeyDicti
 
 class Opaque(Method):
     settings: ClassVar[tuple[str, ...]]  # all the attributes that `eagerly` reads, which are integers or tensors
+    _kind: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
-        _KINDS[cls.__name__] = cls
+        # A caller's subclass may have the name of its base.
+        cls._kind = f"{cls.__module__}.{cls.__qualname__}"
+        _KINDS[cls._kind] = cls
 
     def eagerly(self, call: Call) -> Result:
         raise NotImplementedError
@@ -37,7 +40,7 @@ class Opaque(Method):
             return outside_graphs(self.eagerly, "this method's steps depend on what its tensors hold")(call)
         settings = tuple([getattr(self, name) for name in self.settings])
         words, numbers, tensors, _ = flatten((call[:3], tuple(call.packing), call.scoring.tensors(), settings))
-        description = " ".join([type(self).__name__, *words])
+        description = " ".join([self._kind, *words])
         # The graph draws the seed, since not every compiler replays an operator's own random numbers in a checkpoint.
         seed = torch.randint(2**62, (), device="cpu") if self.training and "training" in self.settings else None
         arguments = seed, tensors, description, numbers, call.needs_lse, *call.scoring.numbers()

@@ -37,10 +37,18 @@ class LearnedBlocks(Chooser):
     def __init__(self, heads: int, max_length: int, block: int = 64, density: float = 0.25, *, causal: bool) -> None:
         super().__init__(block, causal)
         self.heads, self.max_length = self._count("heads", heads), self._count("max_length", max_length)
-        self.density, self.blocks = self._density("density", density), -(-self.max_length // self.block)
-        self._share = math.ceil(self.density * 2**32)  # integers round alike on every device
+        self.density, self.blocks = density, -(-self.max_length // self.block)
         self.logits = nn.Parameter(torch.empty(weights_shape(self, self.heads, self.blocks, self.blocks)))
         self.reset_parameters()
+
+    @property
+    def density(self) -> float:
+        return self._given_density
+
+    @density.setter
+    def density(self, value: float) -> None:
+        self._given_density = self._density("density", value)
+        self._share = math.ceil(self._given_density * 2**32)  # integers round alike on every device
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
