@@ -238,9 +238,9 @@ def test_every_candidate_on_the_cpu_is_right(turn):
 def test_settings_reach_a_plan_that_was_cached_under_others():
     def steps(length, settings):
         q = torch.randn(1, 8, length, 8)
-        with trying(HOST, settings), mock.patch.object(cpu, "_attend", wraps=cpu._attend) as attend:
+        with trying(HOST, settings), mock.patch.object(cpu, "_attend") as attend:
             fv.attention(q, q, q, fv.Window(300, 0), softcap=None if length < 512 else 9.0)
-        return [call.args[5].rows for call in attend.call_args_list]
+        return [step.rows for call in attend.call_args_list for step in call.args[5]]
 
     assert steps(384, {"whole-up-to": 256})
     assert not steps(384, {"whole-up-to": 384})

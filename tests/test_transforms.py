@@ -73,7 +73,10 @@ def test_other_methods_train_under_autocast_and_checkpointing(method, reentrant,
 
 
 @pytest.mark.parametrize(("method", "dynamic"), [(OTHERS[0], True), *((x, False) for x in OTHERS[1:])], ids=repr)
-def test_other_methods_compile_whole(method, dynamic, device):
+def test_other_methods_compile_whole(method, dynamic, device, monkeypatch):
+    # An eager CPU call would compute a polynomial's pairs directly, where a graph goes through its features.
+    monkeypatch.setattr("foveate.methods.mapped.is_free_to_read", lambda x: False)
+
     def attend(q, k, v, key_mask):
         return fv.attention(q, k, v, method) + fv.attention(q, k, v, method, key_mask=key_mask)
 

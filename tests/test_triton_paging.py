@@ -117,7 +117,11 @@ def test_through_the_cache(dtype, radius):
     exact = dense_attention(*(x.double() for x in inputs), mask, bias=added)[0].float()
     cache, found = fv.PagedCache(pattern, dtype=dtype), []
     sequences = [cache.add(), cache.add()]
-    with mock.patch.object(paging, "decode", wraps=paging.decode) as calls:
+    with (
+        mock.patch.object(paging, "decode", wraps=paging.decode) as calls,
+        # As on a GPU, where a single token takes the kernel too.
+        mock.patch("foveate.cache.single.attend", return_value=None),
+    ):
         for real, *part in zip(key_mask.split(sizes, 1), *(x.split(sizes, 2) for x in inputs)):
             cache.extend(sequences, real)
             found.append(cache.attend(*part, bias=fv.RelativeBias(table) if radius else None))
